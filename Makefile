@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-gpu test-engines benchmark
+
+demo: .venv/demo-installed
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 samples/digits.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-gpu: .venv/dev-installed
+	$(BIN)/pytest -m gpu
+
+test-engines: .venv/dev-installed
+	$(BIN)/pytest -m engine
+
+benchmark: .venv/dev-installed
+	$(BIN)/python -m benchmarks
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[nvcc,samples,tensorrt-rtx]"
+	touch $@
+
+.venv/dev-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[dev]"
+	touch $@ .venv/demo-installed

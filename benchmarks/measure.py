@@ -1,0 +1,86 @@
+"""What the GPU benchmarks share: the process group, the clocks and the copy rate."""
+
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
+
+Step = Callable[[], object]
+
+
+def nccl_group() -> dist.ProcessGroup:
+    """torchrun's ranks, or else a group of one. Passing it explicitly issues every collective."""
+    if not dist.is_initialized():
+        os.environ["TRAINOPS_REQUIRE_CUDA"] = "1"
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        if "RANK" in os.environ:
+            dist.init_process_group("nccl", device_id=device)
+        else:
+            dist.init_process_group(
+                "nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device
+            )
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def wall_times(steps: Mapping[str, Step], rounds: int = 7, repeats: int = 5) -> dict[str, float]:
+    """Median seconds for each step. The steps take turns, so that drift hits them all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for step in steps.values():
+        for _ in range(3):
+            step()
+    for _ in range(rounds):
+        for name, step in steps.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                step()
+            torch.cuda.synchronize()
+            samples[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def gpu_times(step: Step, repeats: int = 10) -> dict[str, tuple[float, float]]:
+    """(seconds, launches) a step for each kernel and copy on the GPU, by name.
+
+    The profiler slows every later launch in its process, so take wall times first.
+    """
+    for _ in range(3):
+        step()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    return {
+        event.key: (event.device_time_total * 1e-6 / repeats, event.count / repeats)
+        for event in profiler.key_averages()
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
+    }
+
+
+def gpu_time(step: Step) -> float:
+    """Seconds for which a step keeps the GPU busy."""
+    return sum(seconds for seconds, _ in gpu_times(step).values())
+
+
+def extra_bytes(step: Step) -> int:
+    """The most memory that a step holds beyond what was allocated before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@functools.cache
+def copy_rate() -> float:
+    """Bytes read plus bytes written in a second by a 2 GiB copy: the basis of every floor."""
+    source = torch.randn(1 << 29, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / wall_times({"copy": lambda: target.copy_(source)}, 5, 10)["copy"]

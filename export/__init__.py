@@ -1,0 +1,1 @@
+"""Fold, export and verify trained models."""

@@ -1,0 +1,1 @@
+"""Synchronised batch norm and class-sharded cross-entropy for PyTorch."""

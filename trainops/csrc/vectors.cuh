@@ -1,0 +1,53 @@
+// Wide memory accesses and element conversions, shared by all kernels.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+namespace trainops {
+
+// The type that arithmetic on T runs in.
+template <typename T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// torch compiles with the implicit half conversions switched off.
+__device__ inline float widen(__half value) { return __half2float(value); }
+__device__ inline float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+__device__ inline float widen(float value) { return value; }
+__device__ inline double widen(double value) { return value; }
+
+template <typename T>
+__device__ inline T narrow(Wide<T> value) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __float2half_rn(value);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __float2bfloat16_rn(value);
+  } else {
+    return value;
+  }
+}
+
+// Elements in one 16-byte access.
+template <typename T>
+constexpr int kVectorWidth = 16 / sizeof(T);
+
+// N elements that move in one instruction.
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Vector {
+  T lane[N];
+};
+
+template <int N, typename T>
+__device__ inline Vector<T, N> load(const T* from) {
+  return *reinterpret_cast<const Vector<T, N>*>(from);
+}
+
+template <int N, typename T>
+__device__ inline void store(T* to, const Vector<T, N>& value) {
+  *reinterpret_cast<Vector<T, N>*>(to) = value;
+}
+
+}  // namespace trainops
