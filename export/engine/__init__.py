@@ -1,0 +1,1 @@
+"""TensorRT engines: building, records, loading, plugins in graphs, and the GPU backends."""
