@@ -1,0 +1,74 @@
+"""What a training loop must do differently when its model holds a sharded head."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ._classifier import ShardedClassifier
+
+
+def heads_of(model: nn.Module) -> list[ShardedClassifier]:
+    return [module for module in model.modules() if isinstance(module, ShardedClassifier)]
+
+
+def exclude_from_ddp(model: nn.Module) -> nn.Module:
+    """Makes a DistributedDataParallel that later wraps `model` leave its sharded heads alone."""
+    if isinstance(model, DistributedDataParallel):
+        raise ValueError("call exclude_from_ddp before wrapping the model, not after.")
+    sharded = {parameter for head in heads_of(model) for parameter in head.parameters()}
+    if not sharded:
+        raise ValueError(f"{type(model).__name__} holds no ShardedClassifier.")
+    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded]
+    names += getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    return model
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module | Iterable[nn.Module], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """torch's `clip_grad_norm_` as one process would see it: the norm covers every shard.
+
+    Call it on every rank. It returns the norm before clipping, which is the same on all.
+    """
+    if not norm_type > 0:
+        raise ValueError(f"norm_type must be positive, not {norm_type}.")
+    modules = [model] if isinstance(model, nn.Module) else list(model)
+    if not modules or not all(isinstance(module, nn.Module) for module in modules):
+        raise TypeError("pass the model or a list of modules: parameters do not show their shards.")
+    model = nn.ModuleList(modules)
+    gradients = {p: _values(p) for p in model.parameters() if p.grad is not None}
+    replicated, norms = dict(gradients), []
+    for head in heads_of(model):
+        own = [replicated.pop(p) for p in head.parameters() if p in replicated]
+        norm = _norm(own, norm_type).to(head.weight.device, torch.float64)
+        if (group := head._checked_group()) is not None:
+            shards = norm.new_zeros(group.size())
+            shards[group.rank()] = norm
+            dist.all_reduce(shards, group=group)
+            norm = torch.linalg.vector_norm(shards, norm_type)
+        norms.append(norm)
+    if replicated:
+        norms.append(_norm(replicated.values(), norm_type).double())
+    total = _norm(norms, norm_type)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    if gradients and max_norm != math.inf:
+        torch._foreach_mul_(list(gradients.values()), factor)
+    return total
+
+
+def _values(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return parameter.grad
+    parameter.grad = parameter.grad.coalesce()  # accumulated steps may name a row twice
+    return parameter.grad.values()
+
+
+def _norm(tensors: Iterable[Tensor], norm_type: float) -> Tensor:
+    return nn.utils.get_total_norm([tensor for tensor in tensors if tensor.numel()], norm_type)

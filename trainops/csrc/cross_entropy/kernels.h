@@ -1,0 +1,92 @@
+// The launchers of the cross-entropy kernels. trainops/cross_entropy/_stages.py and _unit_rows.py
+// define the same ops in plain torch. Pointers marked "wide" are to double beside double logits,
+// and to float otherwise.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace trainops::cross_entropy {
+
+enum class Dtype { kHalf, kBFloat16, kFloat, kDouble };
+
+// What the loss needs of some of a row's classes. The target's logit stays out of the sums.
+template <typename W>
+struct Statistics {
+  W peak;
+  W exp_sum;  // of exp(logit - peak)
+  W target_logit;
+  W owners;     // how many of these classes are the target
+  W logit_sum;  // for smoothing, of class weight * logit
+  W class_mass;  // for smoothing, the sum of the class weights
+};
+
+// A logit's gradient is softmax_factor * exp(logit - peak) - smoothing * class weight.
+template <typename W>
+struct alignas(16) Terms {
+  W peak;
+  W softmax_factor;
+  W smoothing;
+  W target_gradient;
+};
+
+// One shard's logits.
+struct Shard {
+  Dtype dtype;
+  const void* logits;
+  int64_t rows;
+  int64_t width;
+  int64_t row_stride;
+  const int64_t* target;
+  int64_t class_start;
+  const void* class_weight;  // wide, for all classes; or null
+};
+
+// Into how many parts `row_statistics` splits a row.
+int64_t statistics_parts(const Shard& shard);
+
+// `parts` has room for (rows, statistics_parts) and `merged` for (rows) Statistics.
+void row_statistics(const Shard& shard, int64_t ignore_index, bool smoothing, const void* previous,
+                    void* parts, void* merged, cudaStream_t stream);
+
+struct Objective {
+  bool is_double;
+  int64_t rows;
+  int64_t shards;
+  const void* statistics;  // (shards, rows)
+  const int64_t* target;
+  int64_t num_classes;
+  int64_t ignore_index;
+  const void* class_weight;
+  double label_smoothing;
+  double z_loss;
+  bool mean;
+};
+
+// All outputs are wide. `losses`, `weights` and `terms` have an entry for each row.
+void row_losses(const Objective& objective, void* losses, void* weights, void* terms, void* total,
+                void* divisor, cudaStream_t stream);
+
+struct Upstream {
+  const void* terms;
+  const void* gradient;  // wide
+  int64_t stride;        // 0 where all rows share one
+  const void* divisor;   // wide
+};
+
+void logit_gradient(const Shard& shard, const Upstream& upstream, void* gradient,
+                    int64_t gradient_stride, cudaStream_t stream);
+
+// A contiguous matrix.
+struct Matrix {
+  Dtype dtype;
+  void* data;
+  int64_t rows;
+  int64_t width;
+};
+
+void unit_rows(const Matrix& weight, const Matrix& unit, cudaStream_t stream);
+void unit_rows_backward(const Matrix& weight, const Matrix& gradient, cudaStream_t stream);
+
+}  // namespace trainops::cross_entropy

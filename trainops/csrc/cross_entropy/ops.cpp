@@ -1,0 +1,168 @@
+// The CUDA implementations of the ops that trainops/cross_entropy defines. The Python side checks
+// what users pass; the checks here keep the kernels inside their buffers.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#include <torch/library.h>
+
+#include <limits>
+
+#include "kernels.h"
+
+namespace trainops::cross_entropy {
+namespace {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+constexpr int64_t kStatisticsColumns = sizeof(Statistics<float>) / sizeof(float);
+constexpr int64_t kTermsColumns = sizeof(Terms<float>) / sizeof(float);
+
+Dtype dtype_of(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf: return Dtype::kHalf;
+    case at::kBFloat16: return Dtype::kBFloat16;
+    case at::kFloat: return Dtype::kFloat;
+    case at::kDouble: return Dtype::kDouble;
+    default: TORCH_CHECK(false, "trainops has no kernel for ", tensor.scalar_type());
+  }
+}
+
+at::TensorOptions wide(const Tensor& like) {
+  return like.options().dtype(like.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+}
+
+// The data of a contiguous tensor that is like `options` and has at least `size` elements.
+const void* checked(const char* name, const OptionalTensor& tensor, at::TensorOptions options,
+                    int64_t size) {
+  if (!tensor) return nullptr;
+  TORCH_CHECK(tensor->device() == options.device() && tensor->dtype() == options.dtype() &&
+                  tensor->is_contiguous() && tensor->numel() >= size,
+              name, " must be ", size, " contiguous values of ", options.dtype(), " on ",
+              options.device());
+  return tensor->const_data_ptr();
+}
+
+const int64_t* labels(const Tensor& target, const Tensor& like, int64_t rows) {
+  return static_cast<const int64_t*>(checked("target", target, like.options().dtype(at::kLong), rows));
+}
+
+bool has_adjacent_columns(const Tensor& tensor) {
+  return tensor.dim() == 2 && (tensor.stride(1) == 1 || tensor.is_contiguous());
+}
+
+Shard shard_of(const Tensor& logits, const Tensor& target, int64_t class_start,
+               const OptionalTensor& class_weight) {
+  TORCH_CHECK(has_adjacent_columns(logits), "logits must be a matrix with adjacent columns");
+  const int64_t rows = logits.size(0), width = logits.size(1);
+  return {dtype_of(logits),
+          logits.const_data_ptr(),
+          rows,
+          width,
+          logits.stride(0),
+          labels(target, logits, rows),
+          class_start,
+          checked("class_weight", class_weight, wide(logits), class_start + width)};
+}
+
+Matrix matrix_of(const Tensor& tensor) {
+  TORCH_CHECK(tensor.dim() == 2 && tensor.is_contiguous(), "expected a contiguous matrix");
+  return {dtype_of(tensor), tensor.data_ptr(), tensor.size(0), tensor.size(1)};
+}
+
+Tensor row_statistics_op(const Tensor& logits, const Tensor& target, int64_t class_start,
+                         std::optional<int64_t> ignore_index,
+                         const OptionalTensor& class_weight, bool smoothing,
+                         const OptionalTensor& previous) {
+  const c10::cuda::CUDAGuard guard(logits.device());
+  const Shard shard = shard_of(logits, target, class_start, class_weight);
+  Tensor merged = at::empty({shard.rows, kStatisticsColumns}, wide(logits));
+  if (shard.rows == 0) return merged;
+  Tensor parts = at::empty({shard.rows, statistics_parts(shard), kStatisticsColumns}, wide(logits));
+  row_statistics(shard,
+                 ignore_index.value_or(std::numeric_limits<int64_t>::min()),
+                 smoothing, checked("previous", previous, wide(logits), merged.numel()),
+                 parts.data_ptr(), merged.data_ptr(), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return merged;
+}
+
+std::tuple<Tensor, Tensor, Tensor> row_losses_op(const Tensor& statistics, const Tensor& target,
+                                                 int64_t num_classes, int64_t ignore_index,
+                                                 const OptionalTensor& class_weight,
+                                                 double label_smoothing, double z_loss,
+                                                 std::string_view reduction) {
+  const c10::cuda::CUDAGuard guard(statistics.device());
+  const auto options = wide(statistics);
+  const int64_t shards = statistics.size(0), rows = statistics.size(1);
+  const Objective objective = {
+      statistics.scalar_type() == at::kDouble,
+      rows,
+      shards,
+      checked("statistics", statistics, options, shards * rows * kStatisticsColumns),
+      labels(target, statistics, rows),
+      num_classes,
+      ignore_index,
+      checked("class_weight", class_weight, options, num_classes),
+      label_smoothing,
+      z_loss,
+      reduction == "mean"};
+  Tensor losses = at::empty({rows}, options), weights = at::empty({rows}, options);
+  Tensor terms = at::empty({rows, kTermsColumns}, options);
+  Tensor total = at::empty({}, options), divisor = at::empty({}, options);
+  row_losses(objective, losses.data_ptr(), weights.data_ptr(), terms.data_ptr(), total.data_ptr(),
+             divisor.data_ptr(), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return {reduction == "none" ? losses : total, terms, divisor};
+}
+
+void logit_gradient_op(const Tensor& gradient, const Tensor& logits, const Tensor& target,
+                       int64_t class_start, const OptionalTensor& class_weight,
+                       const Tensor& terms, const Tensor& upstream, const Tensor& divisor) {
+  const c10::cuda::CUDAGuard guard(logits.device());
+  const Shard shard = shard_of(logits, target, class_start, class_weight);
+  TORCH_CHECK(gradient.sizes() == logits.sizes() && gradient.dtype() == logits.dtype() &&
+                  gradient.device() == logits.device() && has_adjacent_columns(gradient),
+              "gradient must be like the logits");
+  if (logits.numel() == 0) return;
+  const Tensor factors = upstream.contiguous();
+  const bool per_row = factors.dim() > 0;
+  logit_gradient(shard,
+                 {checked("terms", terms, wide(logits), shard.rows * kTermsColumns),
+                  checked("upstream", factors, wide(logits), per_row ? shard.rows : 1), per_row,
+                  checked("divisor", divisor, wide(logits), 1)},
+                 gradient.data_ptr(), gradient.stride(0), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+Tensor unit_rows_op(const Tensor& weight, at::ScalarType dtype) {
+  const c10::cuda::CUDAGuard guard(weight.device());
+  Tensor unit = at::empty(weight.sizes(), weight.options().dtype(dtype));
+  if (weight.numel() == 0) return unit;
+  unit_rows(matrix_of(weight.contiguous()), matrix_of(unit), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return unit;
+}
+
+void unit_rows_backward_op(const Tensor& gradient, const Tensor& weight) {
+  const c10::cuda::CUDAGuard guard(weight.device());
+  checked("gradient", gradient, weight.options(), weight.numel());
+  if (weight.numel() == 0) return;
+  unit_rows_backward(matrix_of(weight.contiguous()), matrix_of(gradient),
+                     c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(trainops, CUDA, library) {
+  library.impl("row_statistics", row_statistics_op);
+  library.impl("row_losses", row_losses_op);
+  library.impl("logit_gradient", logit_gradient_op);
+  library.impl("unit_rows", unit_rows_op);
+  library.impl("unit_rows_backward", unit_rows_backward_op);
+}
+
+}  // namespace trainops::cross_entropy

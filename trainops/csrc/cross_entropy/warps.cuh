@@ -1,0 +1,74 @@
+// What the cross-entropy kernels share. Each warp works alone, on a row or a part of one, so short
+// and long rows both fill the chip and no kernel over the logits needs a barrier.
+#pragma once
+
+#include <cuda/std/limits>
+
+#include "../vectors.cuh"
+#include "kernels.h"
+
+namespace trainops::cross_entropy {
+
+constexpr int kWarp = 32;
+constexpr int kWarpsPerBlock = 4;
+constexpr int kThreads = kWarp * kWarpsPerBlock;
+
+__host__ __device__ constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+inline unsigned blocks_for(int64_t warps) { return divide_up(warps, kWarpsPerBlock); }
+
+__device__ inline int lane_index() { return threadIdx.x % kWarp; }
+
+__device__ inline int64_t warp_index() {
+  return int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / kWarp;
+}
+
+template <typename W>
+__device__ inline W warp_sum(W value) {
+  for (int mask = kWarp / 2; mask; mask /= 2) value += __shfl_xor_sync(~0u, value, mask);
+  return value;
+}
+
+template <typename W>
+__device__ inline W warp_max(W value) {
+  for (int mask = kWarp / 2; mask; mask /= 2) value = max(value, __shfl_xor_sync(~0u, value, mask));
+  return value;
+}
+
+// Two instructions: expf's handling of subnormal results would make the passes compute-bound.
+__device__ inline float fast_exp(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  return result;
+}
+__device__ inline double fast_exp(double x) { return exp(x); }
+
+// The peak of no classes is finite, so that masked logits of -inf give exp(-inf), never NaN.
+template <typename W>
+__device__ inline Statistics<W> no_classes() {
+  return {cuda::std::numeric_limits<W>::lowest(), 0, 0, 0, 0, 0};
+}
+
+template <typename W>
+__device__ inline Statistics<W> merge(const Statistics<W>& a, const Statistics<W>& b) {
+  const W peak = max(a.peak, b.peak);
+  return {peak,
+          a.exp_sum * exp(a.peak - peak) + b.exp_sum * exp(b.peak - peak),
+          a.target_logit + b.target_logit,
+          a.owners + b.owners,
+          a.logit_sum + b.logit_sum,
+          a.class_mass + b.class_mass};
+}
+
+// Calls `function` with a value of the type that `dtype` names.
+template <typename Function>
+void with_type(Dtype dtype, Function function) {
+  switch (dtype) {
+    case Dtype::kHalf: return function(__half{});
+    case Dtype::kBFloat16: return function(__nv_bfloat16{});
+    case Dtype::kFloat: return function(float{});
+    case Dtype::kDouble: return function(double{});
+  }
+}
+
+}  // namespace trainops::cross_entropy
