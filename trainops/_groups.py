@@ -29,7 +29,9 @@ def by_name(name: str) -> ProcessGroup:
 def all_gather(row: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
     """Every rank's `row`, stacked in rank order. Not differentiable."""
     rows = row.new_empty((group.size(), *row.shape))
-    dist.all_gather_into_tensor(rows.view(-1), row.contiguous().view(-1), group=group)
+    # torch 2.14 renamed it.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(rows.view(-1), row.contiguous().view(-1), group=group)
     return rows
 
 

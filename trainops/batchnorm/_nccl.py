@@ -1,0 +1,64 @@
+"""Hands a process group's NCCL communicator to the extension.
+
+The communicator and the timeout are private to torch, and this is the only place that reads them.
+"""
+
+import os
+import warnings
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from .. import _extension
+
+NO_EXCHANGE = 0
+
+_handles: WeakKeyDictionary[ProcessGroup, dict[int, int | None]] = WeakKeyDictionary()
+
+
+def exchange_handle(group: ProcessGroup | None, x: torch.Tensor) -> int | None:
+    """What the extension needs to run a whole pass on x by itself, or None if it cannot."""
+    if not x.is_cuda:
+        return None
+    if group is None:
+        return NO_EXCHANGE if _extension.available("batchnorm") else None
+    if group not in dist.distributed_c10d._world.pg_map:
+        raise RuntimeError(
+            "SyncBN's process group has been destroyed. Set its process_group to a live one."
+        )
+    try:
+        return _handles[group][x.get_device()]
+    except KeyError:
+        handle = _handles.setdefault(group, {})[x.get_device()] = _open(group, x.device)
+        return handle
+
+
+def _open(group: ProcessGroup, device: torch.device) -> int | None:
+    has_kernels = _extension.available("batchnorm")
+    if "nccl" not in dist.get_backend_config(group):
+        return None
+    with torch.cuda.device(device):
+        # Creates the communicator. Every rank does so, whichever path it takes afterwards.
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+        if not has_kernels or os.environ.get("TRAINOPS_DIRECT_NCCL") == "0":
+            return None
+        try:
+            backend = group._get_backend(device)
+            communicator = backend._comm_ptr()  # type: ignore[attr-defined]
+            timeout = backend.options._timeout.total_seconds()
+        except AttributeError:
+            communicator = 0
+        handle = communicator and torch.ops._trainops_batchnorm.open_exchange(
+            communicator, group.rank(), group.size(), timeout
+        )
+    if not handle:
+        warnings.warn(
+            "SyncBN cannot reach this group's NCCL communicator and uses torch.distributed, which "
+            "costs more host time. TORCH_DISTRIBUTED_DEBUG=DETAIL and a statically linked NCCL "
+            "both hide it. Set TRAINOPS_DIRECT_NCCL=0 to accept this.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return handle or None

@@ -1,0 +1,101 @@
+"""Forward and backward: two stages each, with one exchange between them.
+
+A pass takes this process's parts of the batch: one, or one for each DataParallel replica.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .. import _extension, _groups
+from . import _stages
+from ._nccl import exchange_handle
+from ._settings import IDENTITY, Settings, check_count
+
+
+class ForwardPart(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    settings: Settings
+
+
+class BackwardPart(NamedTuple):
+    dy: Tensor
+    x: Tensor
+    gate: Tensor | None
+    moments: Tensor
+    settings: Settings
+
+
+class Gradients(NamedTuple):
+    dx: Tensor
+    dweight: Tensor | None
+    dbias: Tensor | None
+    dresidual: Tensor | None  # only with a gate; without one it is dy
+
+
+def stages_for(x: Tensor) -> Any:
+    if x.is_cuda and _extension.available("batchnorm"):
+        return torch.ops._trainops_batchnorm
+    return _stages
+
+
+def forward(
+    parts: Sequence[ForwardPart], group: ProcessGroup | None
+) -> list[tuple[Tensor, Tensor]]:
+    """(y, global moments) for each part."""
+    x, residual, settings = parts[0]
+    if group is None or group.size() == 1:
+        check_count(sum(part.x.numel() for part in parts) // x.shape[1])
+    if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
+        return [stages_for(x).forward(x, residual, *settings, handle)]
+
+    stages = stages_for(x)
+    rows = torch.stack([stages.collect_moments(part.x).to(x.device) for part in parts])
+    if group is not None:
+        rows = _groups.all_gather(_stages.merge_moments(rows) if len(rows) > 1 else rows[0], group)
+        if not x.is_cuda:
+            check_count(rows[:, 0].sum().item())
+        elif stages is _stages:  # the kernel asserts this itself
+            torch._assert_async(rows[:, 0].sum() != 1, "SyncBN needs more than 1 value per channel")
+    return [
+        stages.transform(part.x, part.residual, rows.to(part.x.device), *part.settings)
+        for part in parts
+    ]
+
+
+def backward(
+    parts: Sequence[BackwardPart], group: ProcessGroup | None, batch_statistics: bool = True
+) -> list[Gradients]:
+    dy, x, gate, moments, settings = parts[0]
+    stages = stages_for(x)
+    if batch_statistics and len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
+        return [Gradients(*stages.backward(dy, x, gate, moments, *settings, handle))]
+
+    collected = [stages.collect_gradient_sums(*part[:4], *part.settings) for part in parts]
+    total = torch.stack([sums.to(x.device) for sums, *_ in collected]).sum(0)
+    if not batch_statistics:
+        total.zero_()
+    elif group is not None:
+        dist.all_reduce(total, group=group)
+    gradients = []
+    for (dy, x, _, moments, settings), (_, dweight, dbias, dresidual) in zip(
+        parts, collected, strict=True
+    ):
+        if dresidual is not None:  # it has been through the activation already
+            dy, settings = dresidual, Settings(settings.weight, None, settings.eps, *IDENTITY)
+        dx = stages.input_gradient(dy, x, moments, total.to(x.device), *settings)
+        gradients.append(Gradients(dx, dweight, dbias, dresidual))
+    return gradients
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that "
+            "part of the model: revert_sync_batchnorm restores it."
+        )

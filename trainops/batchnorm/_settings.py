@@ -1,0 +1,84 @@
+"""What the stages need to know about a layer, and the checks on what users pass."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Activation(NamedTuple):
+    """SiLU, or else a slope below zero: 0 is ReLU and 1 is no activation."""
+
+    silu: bool
+    slope: float
+
+    def __str__(self) -> str:
+        return "silu" if self.silu else {0: "relu", 1: "none"}.get(self.slope, "leaky_relu")  # type: ignore[call-overload]
+
+
+IDENTITY, RELU, SILU = Activation(False, 1.0), Activation(False, 0.0), Activation(True, 1.0)
+
+
+class Settings(NamedTuple):
+    """The last arguments of every stage."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    silu: bool
+    slope: float
+
+
+def parse_activation(name: str | None, negative_slope: float) -> Activation:
+    if name is None:
+        return IDENTITY
+    if name == "relu":
+        return RELU
+    if name == "silu":
+        return SILU
+    if name != "leaky_relu":
+        raise ValueError(f"activation must be 'relu', 'leaky_relu', 'silu' or None, not {name!r}.")
+    if not negative_slope >= 0:  # backward takes the sign of the input from the output
+        raise ValueError(f"negative_slope must be 0 or more, not {negative_slope}.")
+    return Activation(False, float(negative_slope))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on `dtype` runs in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_untraced(x: Tensor) -> bool:
+    """Whether x has real memory and no tracer is watching, so that the kernels may take it."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor and not torch._C._is_tracing()
+
+
+def check_input(x: Tensor, channels: int) -> None:
+    if x.dim() < 2 or x.shape[1] != channels:
+        raise ValueError(
+            f"SyncBN expects an input of shape (batch, {channels}, ...), not {tuple(x.shape)}. "
+            "Channels are dimension 1 in every memory format."
+        )
+    if not x.is_floating_point():
+        raise TypeError(f"SyncBN needs a floating-point input, not {x.dtype}. Call .float() on it.")
+
+
+def fit_residual(residual: Tensor, x: Tensor) -> Tensor:
+    """`residual` in the shape and dtype of x."""
+    if residual.shape != x.shape:
+        try:
+            residual = residual.expand_as(x)
+        except RuntimeError:
+            raise ValueError(
+                f"the residual has shape {tuple(residual.shape)}, which does not broadcast to the "
+                f"input's {tuple(x.shape)}."
+            ) from None
+    return residual if residual.dtype == x.dtype else residual.to(x.dtype)
+
+
+def check_count(count: float) -> None:
+    if count == 1:
+        raise ValueError(
+            "SyncBN needs more than 1 value per channel over all ranks: use a larger batch or "
+            "eval()."
+        )

@@ -1,0 +1,91 @@
+// The arithmetic of one channel, shared by forward and backward so that both see the same values.
+#pragma once
+
+#include "../vectors.cuh"
+#include "stages.h"
+
+namespace trainops::batchnorm {
+
+__device__ inline double read(PerChannel values, int64_t channel, double if_absent) {
+  if (!values.data) return if_absent;
+  switch (values.dtype) {
+    case Dtype::kHalf: return widen(static_cast<__half*>(values.data)[channel]);
+    case Dtype::kBFloat16: return widen(static_cast<__nv_bfloat16*>(values.data)[channel]);
+    case Dtype::kFloat: return static_cast<float*>(values.data)[channel];
+    default: return static_cast<double*>(values.data)[channel];
+  }
+}
+
+__device__ inline void write(PerChannel values, int64_t channel, double value) {
+  if (!values.data) return;
+  const auto as = [&](auto element) {
+    using T = decltype(element);
+    static_cast<T*>(values.data)[channel] = narrow<T>(Wide<T>(value));
+  };
+  switch (values.dtype) {
+    case Dtype::kHalf: return as(__half{});
+    case Dtype::kBFloat16: return as(__nv_bfloat16{});
+    case Dtype::kFloat: return as(float{});
+    default: return as(double{});
+  }
+}
+
+// One channel's entries in a row of statistics (see stages.h).
+struct Entry {
+  double count, first, second;
+};
+
+__device__ inline Entry read_entry(const double* row, int64_t channels, int64_t channel) {
+  return {row[0], row[1 + channel], row[1 + channels + channel]};
+}
+
+__device__ inline void write_entry(double* row, int64_t channels, int64_t channel, Entry entry) {
+  if (channel == 0) row[0] = entry.count;
+  row[1 + channel] = entry.first;
+  row[1 + channels + channel] = entry.second;
+}
+
+// z = (x - center) * scale + shift. `center` is the mean rounded to A, and `shift` makes up for
+// the rounding, so a mean far above the deviation costs no accuracy.
+template <typename A>
+struct Affine {
+  A center, scale, shift;
+};
+
+template <typename A>
+struct Normaliser {
+  double inverse_deviation, rounding, scale;
+  Affine<A> affine;
+
+  __device__ Normaliser(Entry moments, double weight, double bias, double eps) {
+    inverse_deviation = rsqrt(moments.second / fmax(moments.count, 1.0) + eps);
+    scale = weight * inverse_deviation;
+    rounding = moments.first - A(moments.first);
+    affine = {A(moments.first), A(scale), A(bias - rounding * scale)};
+  }
+
+  __device__ Normaliser(Entry moments, const Layer& layer, int64_t channel)
+      : Normaliser(moments, read(layer.weight, channel, 1), read(layer.bias, channel, 0),
+                   layer.eps) {}
+};
+
+__device__ inline float sigmoid(float z) { return __fdividef(1.f, 1.f + __expf(-z)); }
+__device__ inline double sigmoid(double z) { return 1 / (1 + exp(-z)); }
+
+// Both let NaN through, so that a gradient scaler sees it.
+template <bool kSilu, typename A>
+__device__ inline A activate(A z, A slope) {
+  if constexpr (kSilu) return z * sigmoid(z);
+  return z < 0 ? (slope == 0 ? 0 : z * slope) : z;
+}
+
+template <bool kSilu, typename A>
+__device__ inline A activation_gradient(A dy, A z, A slope) {
+  if constexpr (kSilu) {
+    const A s = sigmoid(z);
+    return dy * s * (1 + z * (1 - s));
+  }
+  return z <= 0 ? (slope == 0 ? 0 : dy * slope) : dy;
+}
+
+}  // namespace trainops::batchnorm

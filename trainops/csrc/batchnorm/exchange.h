@@ -1,0 +1,42 @@
+// Collectives on a process group's own NCCL communicator, on the current stream. This skips the
+// process group's side stream and bookkeeping, which cost the host more than our kernels do.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace trainops::batchnorm {
+
+class Exchange {
+ public:
+  // A handle for `from_handle`, or 0 if this process has no NCCL library that we can call.
+  static int64_t open(int64_t communicator, int64_t rank, int64_t size, double timeout_seconds);
+  // Null for 0, which stands for no exchange.
+  static Exchange* from_handle(int64_t handle) { return reinterpret_cast<Exchange*>(handle); }
+
+  // `rows` has `size` rows of `length`, of which row `rank` is filled.
+  void all_gather(double* rows, int64_t length, cudaStream_t stream);
+  void all_reduce(double* row, int64_t length, cudaStream_t stream);
+
+  const int rank, size;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Exchange(void* communicator, int rank, int size, double timeout_seconds);
+  template <typename Call>
+  void issue(cudaStream_t stream, Call call);
+  void watch();
+
+  void* const communicator_;
+  const std::chrono::duration<double> timeout_;
+  cudaEvent_t latest_;
+  std::atomic<bool> issuing_{false}, unconfirmed_{false};
+  std::atomic<Clock::time_point> issued_at_{};
+};
+
+}  // namespace trainops::batchnorm

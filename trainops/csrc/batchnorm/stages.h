@@ -1,0 +1,101 @@
+// The four stages of batch norm as kernel launches on raw pointers.
+//
+// Statistics travel as a row of 1 + 2 * channels doubles:
+//   moments: count, mean per channel, M2 (sum of squared deviations) per channel
+//   sums:    count, sum of g per channel, sum of g * (x - mean) per channel
+// where g is the gradient at the input of the activation.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace trainops::batchnorm {
+
+enum class Dtype { kHalf, kBFloat16, kFloat, kDouble };
+
+// Every dense tensor is (outer, channels, inner) in memory, whatever its order of dimensions.
+struct Problem {
+  int64_t outer, channels, inner;
+  Dtype dtype;
+  bool aligned;  // every tensor starts on a multiple of 16 bytes
+  int multiprocessors;
+  cudaStream_t stream;
+};
+
+// One value a channel, in any floating type. May be absent.
+struct PerChannel {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kFloat;
+};
+
+// SiLU, or else z times `slope` below zero: 0 is ReLU and 1 is no activation.
+struct Activation {
+  bool silu;
+  double slope;
+};
+
+struct Layer {
+  PerChannel weight, bias;
+  double eps;
+  Activation activation;
+};
+
+struct Running {
+  PerChannel mean, var;
+  double momentum;
+  int64_t* batches;               // incremented; may be null
+  const int64_t* batches_before;  // a copy of it; if given, the average is cumulative
+};
+
+// Where the blocks of a reduction meet. Tickets must be zero, and are left zero.
+struct Workspace {
+  void* partials;
+  int* tickets;
+};
+constexpr int kTickets = 4096;
+size_t partial_bytes(const Problem& problem);
+
+void collect_moments(const Problem& problem, const void* x, Workspace workspace, double* moments);
+
+// Beyond this many ranks, merging in a kernel of its own beats merging in every block of transform.
+constexpr int kMostRanksMergedInline = 16;
+void merge_moments(const double* rows, int ranks, int64_t channels, double* moments,
+                   cudaStream_t stream);
+
+struct TransformData {
+  const void* x;
+  const void* residual;  // may be null
+  const double* rows;    // every rank's moments; if null, `running` is used and not updated
+  int ranks;
+  Running running;
+  void* y;
+  double* moments;  // receives the moments that were used
+};
+void transform(const Problem& problem, const Layer& layer, const TransformData& data);
+
+struct GradientSumsData {
+  const void* dy;
+  const void* x;
+  const double* moments;
+  // With a residual, x does not determine the activation's derivative. `gate` is then y, or for
+  // SiLU the residual, and g is written to `dresidual`. Both are null otherwise.
+  const void* gate;
+  void* dresidual;
+  double* sums;
+  PerChannel dweight, dbias;
+};
+void collect_gradient_sums(const Problem& problem, const Layer& layer, const GradientSumsData& data,
+                           Workspace workspace);
+
+struct InputGradientData {
+  const void* dy;
+  const void* x;
+  const double* moments;
+  const double* sums;  // over all ranks; null if the moments did not come from x
+  void* dx;
+};
+void input_gradient(const Problem& problem, const Layer& layer, const InputGradientData& data);
+
+}  // namespace trainops::batchnorm

@@ -1,0 +1,214 @@
+// How blocks and threads divide a tensor. One scheme serves every layout.
+//
+// A block owns a tile of whole channels and one of `splits` interleaved shares of their values.
+// Each lane of a thread's vector stays on one channel, so its coefficients and sums are registers.
+//   Short planes (channels-last, 7x7): `across` threads span the tile's columns of one outer row.
+//   Long planes: the tile is one channel, and the threads run along its planes.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "../vectors.cuh"
+#include "stages.h"
+
+namespace trainops::batchnorm {
+
+constexpr int kThreads = 512;
+constexpr int kBlocksPerMultiprocessor = 1;
+constexpr int kLoadsInFlight = 8;
+constexpr int kMostTileChannels = 256;
+
+// Reductions take narrow tiles and few blocks, which keeps the merge in the last block short.
+struct Policy {
+  int row_bytes, waves, least_steps;
+};
+constexpr Policy kReduction{128, 1, 4};
+constexpr Policy kElementwise{512, 1, 2};
+static_assert(std::max(kReduction.row_bytes, kElementwise.row_bytes) / 2 <= kMostTileChannels);
+
+struct Tiling {
+  int64_t channels, inner, pitch, count;
+  int width;  // elements in a vector
+  int span;   // consecutive lanes and threads that share a channel
+  int tile_channels, across, down, tiles, splits;
+  // A thread's path: `steps` vectors, one more for the first `longer` threads of the tile.
+  int steps, longer;
+  int64_t plane_vectors, step_offset, step_position, last_offset;
+
+  dim3 grid() const { return dim3(unsigned(tiles) * splits); }
+};
+
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The fewest splits that leave little of the chip idle in the last wave.
+inline int choose_splits(int64_t tiles, int64_t slots, int64_t most) {
+  int64_t splits = std::max<int64_t>(1, slots / tiles);
+  while (tiles * splits * 100 < divide_up(tiles * splits, slots) * slots * 88) ++splits;
+  return tiles > kTickets ? 1 : int(std::clamp<int64_t>(most, 1, splits));
+}
+
+inline Tiling plan(const Problem& p, const Policy& policy) {
+  const int bytes = p.dtype == Dtype::kDouble ? 8 : p.dtype == Dtype::kFloat ? 4 : 2;
+  Tiling t{p.channels, p.inner, p.channels * p.inner, p.outer * p.inner};
+  const auto plane_is_long = [&] { return p.inner % t.width == 0 && p.inner / t.width >= 32; };
+  // The fewest channels that fill whole vectors, and those vectors.
+  const auto unit_channels = [&] { return t.width / std::gcd<int64_t>(t.width, p.inner); };
+  const auto unit_vectors = [&] { return unit_channels() * p.inner / t.width; };
+
+  t.width = p.aligned ? 16 / bytes : 1;
+  if (!plane_is_long() && (t.pitch % t.width != 0 || unit_vectors() > kThreads)) t.width = 1;
+  if (plane_is_long()) {
+    t.span = t.width;
+    t.tile_channels = t.across = 1;
+    t.plane_vectors = p.inner / t.width;
+  } else {
+    const int64_t units = p.channels / unit_channels();
+    const int64_t fit = std::max<int64_t>(1, policy.row_bytes / (unit_vectors() * t.width * bytes));
+    const int64_t tile_units = divide_up(units, divide_up(units, fit));
+    t.span = int(p.inner);
+    t.tile_channels = int(tile_units * unit_channels());
+    t.across = int(tile_units * unit_vectors());
+    t.plane_vectors = 1;
+  }
+  t.down = kThreads / t.across;
+  t.tiles = int(divide_up(p.channels, t.tile_channels));
+
+  const int64_t vectors = p.outer * t.plane_vectors;
+  t.splits = choose_splits(t.tiles, p.multiprocessors * kBlocksPerMultiprocessor * policy.waves,
+                           divide_up(vectors, t.down * policy.least_steps));
+  const int64_t stride = int64_t(t.splits) * t.down;
+  t.steps = int(vectors / stride);
+  t.longer = int(vectors % stride);
+  t.step_position = stride % t.plane_vectors;
+  t.step_offset = stride / t.plane_vectors * t.pitch + t.step_position * t.width;
+  t.last_offset = (p.outer - 1) * t.pitch + (t.plane_vectors - 1) * t.width;
+  return t;
+}
+
+// Calls launch(T{}, width) with the element type and the vector width as compile-time values.
+template <typename Launch>
+void dispatch(Dtype dtype, int width, Launch launch) {
+  const auto with = [&](auto element) {
+    if (width == 1) return launch(element, std::integral_constant<int, 1>{});
+    launch(element, std::integral_constant<int, kVectorWidth<decltype(element)>>{});
+  };
+  switch (dtype) {
+    case Dtype::kHalf: return with(__half{});
+    case Dtype::kBFloat16: return with(__nv_bfloat16{});
+    case Dtype::kFloat: return with(float{});
+    case Dtype::kDouble: return with(double{});
+  }
+}
+
+// One thread's share of a tensor. The second pass over a tensor runs `kBackwards`, so that it
+// starts with what the first pass left in L2.
+template <int V, bool kBackwards>
+struct Walk {
+  const Tiling& t;
+  int tile, split, column, length;
+  int64_t first_channel, base, offset, position;
+
+  __device__ explicit Walk(const Tiling& tiling) : t(tiling) {
+    const unsigned block = kBackwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    tile = block / t.splits;
+    split = block % t.splits;
+    const int row = threadIdx.x / t.across;
+    column = threadIdx.x % t.across * V;
+    first_channel = int64_t(tile) * t.tile_channels;
+    base = first_channel * t.inner + column;
+    const int start = split * t.down + row;
+    length = row < t.down && base < t.pitch ? t.steps + (start < t.longer) : 0;
+    const int plane = start < t.plane_vectors ? 0 : start / int(t.plane_vectors);
+    position = start - plane * t.plane_vectors;
+    offset = plane * t.pitch + position * V;
+  }
+
+  // The channel that this thread prepares or finishes for its block, or -1.
+  __device__ int64_t own_channel() const {
+    const int64_t channel = first_channel + threadIdx.x;
+    return threadIdx.x < t.tile_channels && channel < t.channels ? channel : -1;
+  }
+
+  // Calls visit(lane, channel within the tile).
+  template <typename Visit>
+  __device__ void for_lanes(Visit visit) const {
+    int channel = column / t.span, within = column % t.span;
+#pragma unroll
+    for (int lane = 0; lane < V; ++lane) {
+      visit(lane, channel);
+      if (++within == t.span) within = 0, ++channel;
+    }
+  }
+
+  // Calls use(offset, fetch(offset), is_first) along the path, with kBatch fetches in flight.
+  // `prepare` runs once in every thread, while the first batch is on its way.
+  template <int kBatch, typename Fetch, typename Prepare, typename Use>
+  __device__ void run(Fetch fetch, Prepare prepare, Use use) {
+    int64_t at[kBatch];
+    decltype(fetch(0)) values[kBatch];
+    int left = length;
+    const auto fetch_batch = [&] {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        at[i] = next();
+        if (i < left) values[i] = fetch(at[i]);
+      }
+    };
+    fetch_batch();
+    prepare();
+    while (left > 0) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i < left) use(at[i], values[i], i == 0 && left == length);
+      }
+      left -= kBatch;
+      fetch_batch();
+    }
+  }
+
+ private:
+  __device__ int64_t next() {
+    const int64_t current = base + (kBackwards ? t.last_offset - offset : offset);
+    offset += t.step_offset;
+    position += t.step_position;
+    if (position >= t.plane_vectors) {
+      position -= t.plane_vectors;
+      offset += t.pitch - t.inner;
+    }
+    return current;
+  }
+};
+
+// A vector kept as raw words: held as halves, it would be unpacked at once, which stalls the
+// thread on this load before it issues the next.
+template <typename T, int V>
+struct Fetched {
+  using Bits = std::conditional_t<V == 1, T, uint4>;
+  Bits bits;
+
+  __device__ Wide<T> operator[](int lane) const {
+    if constexpr (V == 1) {
+      return widen(bits);
+    } else {
+      Vector<T, V> vector;
+      memcpy(&vector, &bits, sizeof bits);
+      return widen(vector.lane[lane]);
+    }
+  }
+};
+
+template <typename T, int V>
+__device__ inline Fetched<T, V> fetch(const void* tensor, int64_t offset) {
+  using Bits = typename Fetched<T, V>::Bits;
+  return {__ldg(reinterpret_cast<const Bits*>(static_cast<const T*>(tensor) + offset))};
+}
+
+// For data that nothing reads again soon: it is the first to leave L2.
+template <typename T, int V>
+__device__ inline Fetched<T, V> fetch_last(const void* tensor, int64_t offset) {
+  using Bits = typename Fetched<T, V>::Bits;
+  return {__ldcs(reinterpret_cast<const Bits*>(static_cast<const T*>(tensor) + offset))};
+}
+
+}  // namespace trainops::batchnorm
