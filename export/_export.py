@@ -1,0 +1,170 @@
+"""`export`: model -> ONNX -> fold -> precision -> parity, and only then the file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from ._capture import capture, convert, dynamic_axes, output_names
+from ._errors import ExportError, ParityError, check_choice, listing
+from ._files import PathLike, staged
+from ._fold import fold_graph
+from ._inputs import Inputs, Tensors, load_data, matched, named_inputs, random_inputs
+from ._marks import read_marks, write_marks
+from ._onnx_file import save_onnx
+from ._parity._backend import tensor_specs
+from ._parity._batches import batches_for
+from ._parity._verify import check_tolerance, verify
+from ._precision import lower_precision, measure_peaks
+from ._progress import step
+from ._report import EngineReport, ExportReport, TensorSpec
+from ._torch_model import Model, check_weights, inference_copy
+from .engine._batch_norm_nodes import insert_batch_norm_plugins
+from .engine._build import build_engine
+from .engine._editions import choose_edition
+
+DEFAULT_OPSET = 18
+BF16_OPSET = 22  # the first in which Conv and the pools take bf16
+
+
+def export(
+    model: Model,
+    example_inputs: Inputs | None,
+    path: PathLike,
+    *,
+    batch_norm: str = "fold",
+    precision: str = "fp32",
+    cast_io: bool = False,
+    static_batch: bool = False,
+    dynamic: Sequence[str] = (),
+    opset: int | None = None,
+    data: Inputs | PathLike | None = None,
+    tolerance: float | None = None,
+    check: bool = True,
+    engine: PathLike | None = None,
+    engine_options: Mapping[str, Any] | None = None,
+) -> ExportReport:
+    """Writes `model`, as it runs in eval mode, to an ONNX file, and proves that the two agree.
+
+    The model is left as it was. If parity fails, this raises ParityError and writes nothing.
+
+    Args:
+        example_inputs: A tensor, a tuple of them, or a dict by name. None takes the first
+            sample of `data`, or else the example that the model carries.
+        batch_norm: "fold" into other layers, "keep" as standard nodes, or a TensorRT "plugin".
+        precision: "fp32", "fp16" or "bf16". What would overflow stays in fp32.
+        cast_io: Give inputs and outputs that precision too.
+        static_batch: Fix the batch size at the example's.
+        dynamic: More dynamic axes: "height", "width", "depth" or "[INPUT:]AXIS=NAME".
+        data: Real inputs, or a file of them, to measure ranges and parity on.
+        tolerance: For parity, in place of the one that follows from PyTorch's own error.
+        check: Whether to verify.
+        engine: Where to put a TensorRT engine, built once the ONNX file is in place.
+        engine_options: Arguments for `build_engine`, such as {"batch": "1:8:32"}.
+    """
+    check_choice("batch_norm", batch_norm, ("fold", "keep", "plugin"))
+    check_choice("precision", precision, ("fp32", "fp16", "bf16"))
+    check_tolerance(tolerance)
+    least_opset = BF16_OPSET if precision == "bf16" else DEFAULT_OPSET
+    if opset is not None and opset < least_opset:
+        raise ExportError(f"An export in {precision} needs opset {least_opset} or later.")
+    engine_options = engine_options or {}
+    if engine is not None:
+        choose_edition(engine_options.get("tensorrt"))
+    elif engine_options:
+        raise ExportError(
+            f"{listing(list(engine_options))} only applies to an engine. Add --engine."
+        )
+    module = inference_copy(model)
+    fresh = check_weights(module)
+    if isinstance(data, str | os.PathLike):
+        data = load_data(data)
+    inputs = _example(model, module, example_inputs, data)
+
+    with staged(path) as draft:
+        with step("Tracing the model"):
+            graph = _to_onnx(model, module, inputs, static_batch, dynamic, opset or least_opset)
+        specs = tensor_specs(graph.graph.inputs)
+        samples = matched(inputs if data is None else data, specs)
+        marks = read_marks(graph)
+        with step("Folding"):
+            folding = fold_graph(graph, str(path), keep=batch_norm != "fold")
+        kept_in_fp32 = []
+        if precision != "fp32":
+            with step(f"Converting to {precision}"):
+                batches = batches_for(specs, samples)
+                peaks = measure_peaks(
+                    graph, ({n: x.numpy() for n, x in b.items()} for b in batches)
+                )
+                kept_in_fp32 = lower_precision(
+                    graph, precision, peaks, cast_io, batch_norm == "plugin"
+                )
+        write_marks(graph, marks)
+        if batch_norm == "plugin":
+            plugins = set(insert_batch_norm_plugins(graph))
+            for fate in (fate for fate in folding.batch_norms if fate.name in plugins):
+                fate.action, fate.reason = "plugin", ""
+        save_onnx(graph, draft)
+
+        interface = tensor_specs(graph.graph.inputs), tensor_specs(graph.graph.outputs)
+        report = ExportReport(str(path), precision, *interface, folding, kept_in_fp32)
+        del graph, module  # parity needs the memory
+        if fresh:
+            report.notes.append(
+                f"The running statistics of {listing(fresh)} were never updated. "
+                "Were the trained weights loaded?"
+            )
+        if precision == "fp16" and data is None:
+            report.notes.append("Ranges were measured on the example only. Give real data too.")
+        if check:
+            report.parity = verify(
+                model, draft, samples, backend="onnxruntime", tolerance=tolerance
+            )
+            report.parity.artifact = str(path)
+            if not report.parity.passed:
+                report.notes.append(f"{path} was not written.")
+                raise ParityError(report)
+    if engine is not None:
+        run = partial(verify, model, inputs=samples, backend="tensorrt", tolerance=tolerance)
+        try:
+            report.engine = build_engine(
+                path, engine, check=run if check else None, **engine_options
+            )
+        except ParityError as failure:
+            assert isinstance(failure.report, EngineReport)
+            report.engine = failure.report
+            raise ParityError(report) from None
+    return report
+
+
+def _example(
+    model: Model, module: torch.nn.Module, given: Inputs | None, data: Inputs | None
+) -> Tensors:
+    if given is not None:
+        return named_inputs(module, given)
+    if isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
+        args, kwargs = model.example_inputs
+        return named_inputs(module, [*args, *kwargs.values()])
+    if data is not None:
+        return {name: x[:1] if x.ndim else x for name, x in named_inputs(module, data).items()}
+    if size := getattr(module, "pretrained_cfg", {}).get("input_size"):  # timm's models know it
+        return named_inputs(module, random_inputs([TensorSpec("", "float32", [1, *size])]))
+    raise ExportError("An example input is needed: give --input, like 1x3x224x224, or --data.")
+
+
+def _to_onnx(
+    model: Model,
+    module: torch.nn.Module,
+    inputs: Tensors,
+    static_batch: bool,
+    dynamic: Sequence[str],
+    opset: int,
+) -> ir.Model:
+    if not isinstance(model, torch.export.ExportedProgram):
+        return capture(module, inputs, dynamic_axes(inputs, not static_batch, dynamic), opset)
+    if dynamic or static_batch:
+        raise ExportError("A captured program keeps the dynamic axes that torch.export gave it.")
+    return convert(model, list(inputs), output_names(module, inputs), {}, opset)

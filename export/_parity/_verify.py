@@ -1,0 +1,199 @@
+"""Holds an artifact against the model that it came from: outputs first, then layer by layer."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from .._errors import ExportError, ParityError, check_choice
+from .._files import PathLike, existing_file
+from .._inputs import Inputs, Tensors, matched, random_inputs
+from .._marks import folded_before, read_marks
+from .._progress import step
+from .._report import Comparison, ParityReport, TensorSpec
+from .._torch_model import Model, describe
+from ..engine._cuda_backend import OnnxRuntimeCuda
+from ..engine._plugins_backend import Plugins
+from ..engine._tensorrt_backend import TensorRT
+from ._backend import Arrays, Backend, CannotRunHere
+from ._batches import batches_for, resized_batches
+from ._compare import compare_output, error_of, joined, magnitude, tolerance_for
+from ._onnxruntime import OnnxRuntime
+from ._reference import Reference
+
+BACKENDS: dict[str, Callable[[Path], Backend]] = {
+    "onnxruntime": OnnxRuntime,
+    "onnxruntime-cuda": OnnxRuntimeCuda,
+    "tensorrt": TensorRT,
+    "plugins": Plugins,
+}
+_ENGINE_ENDINGS = (".engine", ".plan", ".trt")
+_TELLS_LITTLE = 0.25
+
+
+def verify(
+    model: Model,
+    artifact_path: PathLike,
+    inputs: Inputs | PathLike | None = None,
+    *,
+    backend: str | None = None,
+    tolerance: float | None = None,
+) -> ParityReport:
+    """Compares an exported file with `model` in float64. See `.passed` and `.first_divergence`.
+
+    `inputs` are any number of samples, or a file of them. Without them, random ones are used.
+    `backend` is "onnxruntime" for an ONNX file and "tensorrt" for an engine, unless it is given.
+    `tolerance` bounds each output's largest error over its largest value. By default it follows
+    from PyTorch's own error at the artifact's precision, and every layer must meet its own too.
+    """
+    path = existing_file(artifact_path, "artifact")
+    backend = backend or ("tensorrt" if path.suffix.lower() in _ENGINE_ENDINGS else "onnxruntime")
+    check_choice("The backend", backend, list(BACKENDS))
+    check_tolerance(tolerance)
+    report = ParityReport(str(artifact_path), backend, "failed")
+    try:
+        with step(f"Loading {path.name} in {backend}"):
+            runtime = BACKENDS[backend](path)
+        data = matched(random_for(runtime.inputs) if inputs is None else inputs, runtime.inputs)
+        _judge(model, runtime, data, tolerance, report)
+    except CannotRunHere as reason:
+        report.status = "built, not run"
+        report.notes.append(str(reason))
+    return report
+
+
+def assert_parity(
+    model: Model,
+    artifact_path: PathLike,
+    inputs: Inputs | PathLike | None = None,
+    *,
+    backend: str | None = None,
+    tolerance: float | None = None,
+) -> ParityReport:
+    """`verify` for a test suite: raises ParityError, an AssertionError, unless it passes."""
+    __tracebackhide__ = True
+    report = verify(model, artifact_path, inputs, backend=backend, tolerance=tolerance)
+    if not report.passed:
+        raise ParityError(report)
+    return report
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ExportError(f"The tolerance must be a finite number from 0 up, not {tolerance}.")
+
+
+def random_for(specs: list[TensorSpec]) -> Inputs:
+    sized = []
+    for spec in specs:
+        if any(isinstance(size, str) for size in spec.shape[1:]):
+            raise ExportError(f"The input {spec} has no fixed size. Give --input or --data.")
+        sized.append(
+            TensorSpec(spec.name, spec.dtype, [2 if isinstance(n, str) else n for n in spec.shape])
+        )
+    return random_inputs(sized)
+
+
+def _judge(
+    model: Model, runtime: Backend, data: Tensors, tolerance: float | None, report: ParityReport
+) -> None:
+    batches = batches_for(runtime.inputs, data, runtime.ranges)
+    with step("Comparing outputs") as done:
+        reference = Reference(model, runtime.precision, batches[0])
+        smallest = min(batches, key=lambda batch: sum(x.numel() for x in batch.values()))
+        batches += resized_batches(runtime, smallest, reference.runs)
+        expected, rough, actual = [], [], []
+        for batch in batches:
+            expected.append(reference.outputs(batch))
+            rough.append(reference.rough_outputs(batch))
+            actual.append(_run(runtime, batch, list(expected[-1]), report))
+            done(len(actual) / len(batches))
+
+    for name in expected[0]:
+        wanted = [outputs[name] for outputs in expected]
+        limit = tolerance
+        if limit is None:
+            own_error = error_of(joined([outputs[name] for outputs in rough]), joined(wanted))
+            values = sum(array.size for array in wanted)
+            limit = tolerance_for(
+                own_error if own_error < math.inf else 0, runtime.precision, values
+            )
+            if limit > _TELLS_LITTLE:
+                report.notes.append(
+                    f"PyTorch's own {runtime.precision} error in {name} is {own_error:.0%}, so "
+                    "this check proves little. Try real inputs, or a higher precision."
+                )
+        report.outputs.append(
+            compare_output(name, [run.get(name) for run in actual], wanted, limit)
+        )
+
+    wrong = [output.name for output in report.outputs if not output.passed]
+    worst = _worst_batch(actual, expected) if wrong else 0
+    if actual[worst]:
+        with step("Comparing layers"):
+            report.layers = _compare_layers(reference, runtime, batches[worst], tolerance)
+    if replayed := runtime.replay(model, batches[worst], tolerance):
+        names = {layer.name for layer in replayed}
+        report.layers = replayed + [x for x in report.layers if not (x.passed or x.name in names)]
+    diverged = [layer.name for layer in report.layers if not layer.passed]
+    if wrong or (diverged and tolerance is None) or not all(layer.passed for layer in replayed):
+        report.first_divergence = (diverged + wrong)[0]
+        if not report.layers:
+            report.notes.append("No layer was compared: only trainops export marks them in a file.")
+    else:
+        report.status = "passed"
+    report.precision = runtime.precision
+    report.reference = f"PyTorch {str(reference.dtype).removeprefix('torch.')}"
+    report.input_shapes = list(dict.fromkeys(map(describe, batches)))
+    report.samples = sum(len(np.atleast_1d(next(iter(batch.values())))) for batch in batches)
+    report.notes = list(dict.fromkeys(reference.notes + runtime.notes + report.notes))
+
+
+def _run(runtime: Backend, batch: Tensors, names: list[str], report: ParityReport) -> Arrays:
+    """The artifact's outputs under the model's names: by name if it can be, or else in order."""
+    try:
+        results = runtime.run({name: x.numpy() for name, x in batch.items()})
+    except CannotRunHere:
+        raise
+    except ExportError as error:  # the model takes this batch, so the artifact is at fault
+        report.notes.append(str(error))
+        return {}
+    by_name = {name: results[name] for name in names if name in results}
+    spare = [name for name in runtime.outputs if name not in by_name]
+    unnamed = [name for name in names if name not in by_name]
+    by_name.update((name, results[other]) for name, other in zip(unnamed, spare, strict=False))
+    if len(runtime.outputs) > len(names):
+        report.notes.append("The artifact has more outputs than the model. Those are unchecked.")
+    return by_name
+
+
+def _worst_batch(actual: list[Arrays], expected: list[dict[str, np.ndarray]]) -> int:
+    errors = [
+        max((error_of(results[name], wanted[name]) for name in results), default=-1)
+        for results, wanted in zip(actual, expected, strict=True)
+    ]
+    return int(np.argmax(errors))
+
+
+def _compare_layers(
+    reference: Reference, runtime: Backend, batch: Tensors, tolerance: float | None
+) -> list[Comparison]:
+    marks = read_marks(runtime.graph) if runtime.graph else []
+    expected, own_errors = reference.layers(batch, marks) if marks else ({}, {})
+    if not expected or runtime.graph is None:
+        return []
+    differences = runtime.layer_errors({name: x.numpy() for name, x in batch.items()}, expected)
+    folded = folded_before(runtime.graph, marks)
+    layers = []
+    for mark in (mark for mark in marks if mark.value in differences):
+        wanted = expected[mark.value]
+        own = tolerance_for(own_errors[mark.value], runtime.precision, wanted.size)
+        layer = Comparison(mark.module, None, own if tolerance is None else tolerance)
+        layer.folded = [name for name in folded[mark.value] if name != mark.module]
+        if math.isfinite(differences[mark.value]):
+            layer.error = differences[mark.value] / magnitude(wanted)
+        else:
+            layer.problem = "not finite, or of another shape"
+        layers.append(layer)
+    return layers
