@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 
 from .. import _groups
 from ._classifier import ShardedClassifier
-from ._shard import Shard
+from ._shard import Shard, unwrap
 from ._training import heads_of
 
 _VERSION = 1
@@ -115,7 +115,7 @@ def load_checkpoint(
     set_model_state_dict(model, weights)
     for each, saved, loaded in zip(optimizers, saved_groups, states.values(), strict=True):
         plain = {
-            int(j): {name: v.detach() if isinstance(v, Shard) else v for name, v in values.items()}
+            int(j): {name: unwrap(value) for name, value in values.items()}
             for j, values in loaded["state"].items()
         }
         each.load_state_dict({"state": plain, "param_groups": saved})
@@ -155,7 +155,7 @@ def _optimizer_state(
                 "parameter, so it cannot follow the classes. Give the head an optimiser with "
                 "elementwise state, such as SGD or Adam."
             )
-        return Shard.of(value, head.classes, head.num_classes)
+        return Shard.of(value, head.classes.start, head.num_classes)
 
     state = {
         str(j): {name: stored(name, value, parameters[j]) for name, value in values.items()}
@@ -185,7 +185,7 @@ def _room_for(
             dtype, head = entry.properties.dtype, owners.get(parameter)
             if head is not None and entry.size:
                 rows = torch.empty_like(parameter, dtype=dtype)
-                value = Shard.of(rows, head.classes, head.num_classes)
+                value = Shard.of(rows, head.classes.start, head.num_classes)
             elif entry.size and entry.size == parameter.shape:  # which FSDP may have split
                 value = torch.empty_like(parameter, dtype=dtype)
             else:

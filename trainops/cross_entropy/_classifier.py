@@ -26,7 +26,7 @@ from ._loss import (
 )
 from ._margins import CosineClassifier, Margin
 from ._sampling import sample_classes, take_rows
-from ._shard import Shard
+from ._shard import Shard, unwrap
 
 # Initial weights are drawn in blocks of about this many values, each from its own seed.
 _BLOCK_ELEMENTS = 1 << 22
@@ -263,7 +263,7 @@ class ShardedClassifier(nn.Module):
             destination._metadata[prefix[:-1]]["classes"] = self._extent()
         if not keep_vars:
             for name, parameter in self.named_parameters():
-                shard = Shard.of(parameter.detach(), self.classes, self.num_classes)
+                shard = Shard.of(parameter.detach(), self.classes.start, self.num_classes)
                 destination[prefix + name] = shard
 
     def _load_from_state_dict(
@@ -272,12 +272,15 @@ class ShardedClassifier(nn.Module):
         """Takes this rank's own shard, or its rows of a whole classifier."""
         if local_metadata.get("version", 1) > self._version:
             raise ValueError("this head was saved by a newer trainops. Upgrade to load it.")
-        saved = tuple(local_metadata.get("classes", self._extent()))
-        for key in (prefix + name for name, _ in self.named_parameters()):
-            if key not in state_dict:
-                continue
-            if saved[2] == self.num_classes == len(state_dict[key]):
-                state_dict[key] = state_dict[key][self.classes.start : self.classes.stop]
+        for key in state_dict.keys() & {prefix + name for name, _ in self.named_parameters()}:
+            value = state_dict[key]
+            state_dict[key] = rows = unwrap(value)
+            if isinstance(value, Shard):
+                saved = (value.class_start, value.class_start + len(rows), len(value))
+            else:
+                saved = tuple(local_metadata.get("classes", self._extent()))
+            if saved[2] == self.num_classes == len(rows):
+                state_dict[key] = rows[self.classes.start : self.classes.stop]
             elif saved != self._extent():
                 raise ValueError(
                     f"{key} holds classes {range(*saved[:2])} of {saved[2]}, but this rank needs "

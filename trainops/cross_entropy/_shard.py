@@ -4,61 +4,74 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
+
+_aten = torch.ops.aten
+_COPIES = (_aten.detach.default, _aten.clone.default, _aten._to_copy.default)
 
 
 class Shard(Tensor):
-    """This rank's rows of a tensor with one row for each class.
+    """A tensor with a row for each class, of which this rank holds only `rows`.
 
-    A distributed checkpoint stores and loads it as part of that whole tensor. To everything else
-    it is the plain tensor of the rows: operations and pickles give plain tensors.
+    Like a DTensor, which cannot express `class_range`'s split, it has the whole tensor's shape,
+    and so do its copies. Every other operation, and pickling, sees the plain rows.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    rows: Tensor
     class_start: int
-    num_classes: int
 
     @staticmethod
-    def of(rows: Tensor, classes: range, num_classes: int) -> Tensor:
-        if len(classes) == num_classes:
+    def of(rows: Tensor, class_start: int, num_classes: int) -> Tensor:
+        if len(rows) == num_classes:
             return rows
-        shard = rows.detach().as_subclass(Shard)
-        shard.class_start, shard.num_classes = classes.start, num_classes
+        shape = (num_classes, *rows.shape[1:])
+        shard = Tensor._make_wrapper_subclass(Shard, shape, dtype=rows.dtype, device=rows.device)
+        shard.rows, shard.class_start = rows.detach(), class_start
         return shard
 
-    def size(self, dim: int | None = None) -> Any:
-        # The checkpoint loader compares size() with the size of the whole stored tensor.
-        return torch.Size([self.num_classes, *self.shape[1:]]) if dim is None else self.shape[dim]
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], tree_map(unwrap, kwargs or {})
+        # An asynchronous save makes room for its copy in this way.
+        if op is _aten.new_empty.default and tuple(args[1]) == first.shape:
+            return first._like(op(first.rows, first.rows.shape, **kwargs))
+        result = op(*tree_map(unwrap, args), **kwargs)
+        return first._like(result) if op in _COPIES else result
+
+    def _like(self, rows: Tensor) -> Tensor:
+        return Shard.of(rows, self.class_start, len(self))
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint import ChunkStorageMetadata
 
         offsets = torch.Size([self.class_start] + [0] * (self.dim() - 1))
-        return [ChunkStorageMetadata(offsets, self.shape)] if len(self) else []
+        return [ChunkStorageMetadata(offsets, self.rows.shape)] if len(self.rows) else []
 
     def __create_write_items__(self, fqn: str, _: Any) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-        properties = TensorProperties.create_from_tensor(self)
+        properties = TensorProperties.create_from_tensor(self.rows)
         return [
             WriteItem(
                 index=MetadataIndex(fqn, chunk.offsets),
                 type=WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, properties, self.size()),
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
             )
             for chunk in self.__create_chunk_list__()
         ]
 
     def __get_tensor_shard__(self, _: Any) -> Tensor:
-        return self.detach()
+        return self.rows
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        classes = range(self.class_start, self.class_start + len(self))
-        return Shard.of(self.clone(), classes, self.num_classes)
+        return self.rows.__reduce_ex__(protocol)
 
     def __repr__(self, **_: Any) -> str:
-        return f"{self.detach()} (from class {self.class_start} of {self.num_classes})"
+        return f"Shard({self.rows}, from class {self.class_start} of {len(self)})"
+
+
+def unwrap(value: Any) -> Any:
+    return value.rows if isinstance(value, Shard) else value

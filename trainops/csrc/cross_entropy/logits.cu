@@ -9,6 +9,9 @@ namespace {
 
 // 16-byte loads that each thread has in flight.
 constexpr int kLoads = 4;
+// Allows 64 registers. Left to aim for more blocks, ptxas issues the loads two at a time.
+template <typename T>
+constexpr int kBlocksPerSm = std::is_same_v<T, double> ? 4 : 8;
 // The statistics pass splits rows until about this many warps have work.
 constexpr int64_t kStatisticsWarps = 65536;
 // The fewest classes that a warp takes, in the statistics pass and in the gradient pass.
@@ -20,48 +23,70 @@ struct Part {
   int64_t row;
   int64_t first;  // column
   int width;
-  int target;  // counted from `first`; -1 if it lies elsewhere
+  int target;  // counted from `first`; `width` if it lies elsewhere
 };
 
-__device__ inline Part part_of(const Shard& shard, int64_t index, unsigned parts, int span) {
-  const int64_t row = index / parts, first = (index - row * parts) * span;
-  const int width = min(int64_t{span}, shard.width - first);
-  const int64_t target = shard.target[row] - shard.class_start - first;
-  return {row, first, width, target >= 0 && target < width ? int(target) : -1};
+// Rows may start anywhere. Parts break at multiples of kLine elements from the first row's start,
+// so that only the two ends of a row are ragged.
+constexpr int kLine = 64;
+
+int64_t count_parts(const Shard& shard, int64_t stride, int span) {
+  return divide_up(shard.width + (stride % kLine ? kLine - 1 : 0), span);
 }
 
-// Calls visit(column, vector of logits) over a part: singly up to the first address at which
-// `aligned` allows 16-byte accesses, then in vectors, then singly again.
+__device__ inline Part part_of(const Shard& shard, int64_t stride, int64_t index, unsigned parts,
+                               int span) {
+  const int64_t row = index / parts;
+  const int64_t start = (index - row * parts) * span - (row * stride & (kLine - 1));
+  const int64_t first = min(max(start, int64_t{0}), shard.width);
+  const int width = min(start + span, shard.width) - first;
+  const int64_t target = shard.target[row] - shard.class_start - first;
+  return {row, first, width, target >= 0 && target < width ? int(target) : width};
+}
+
+// The logits that a thread holds at once: K runs of N adjacent ones.
+template <typename W, int K, int N>
+struct Batch {
+  static constexpr int kRuns = K, kRunWidth = N;
+  int first;
+  W x[K][N];
+
+  __device__ int column(int run) const { return first + run * kWarp * N; }
+};
+
+template <int K, int N, bool kAligned, typename T>
+__device__ inline Batch<Wide<T>, K, N> read(const T* logits, int first) {
+  Batch<Wide<T>, K, N> batch = {first};
+#pragma unroll
+  for (int k = 0; k < K; ++k) {
+    const T* run = logits + first + k * kWarp * N;
+    Vector<T, N> vector;
+    if constexpr (kAligned) vector = load<N>(run);
+#pragma unroll
+    for (int i = 0; i < N; ++i) batch.x[k][i] = widen(kAligned ? vector.lane[i] : run[i]);
+  }
+  return batch;
+}
+
+// Calls visit(batch) over the columns from `begin` to `end`. Runs start where `aligned` allows
+// 16-byte accesses; the few logits before the first and after the last come singly.
 template <typename T, typename Visit>
-__device__ inline void sweep(const T* logits, const T* aligned, int width, Visit visit) {
+__device__ inline void sweep(const T* logits, const T* aligned, int begin, int end, Visit visit) {
   constexpr int N = kVectorWidth<T>, kStep = kWarp * N;
   const int lane = lane_index();
-  const int head = min(width, int(-reinterpret_cast<uintptr_t>(aligned) % 16 / sizeof(T)));
-  const int tail = width - (width - head) % N;
-  int column = head + lane * N;
-  if (reinterpret_cast<uintptr_t>(logits + head) % 16 == 0) {
+  const int head = min(end - begin, int(-uintptr_t(aligned + begin) % 16 / sizeof(T)));
+  const int tail = end - (end - begin - head) % N;
+  int column = begin + head + lane * N;
+  if (uintptr_t(logits) % 16 == uintptr_t(aligned) % 16) {
     for (; column + (kLoads - 1) * kStep < tail; column += kLoads * kStep) {
-      uint4 bits[kLoads];  // as integers they stay packed until their turn
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        bits[i] = *reinterpret_cast<const uint4*>(logits + column + i * kStep);
-      }
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        visit(column + i * kStep, reinterpret_cast<const Vector<T, N>&>(bits[i]));
-      }
+      visit(read<kLoads, N, true>(logits, column));
     }
-    for (; column < tail; column += kStep) visit(column, load<N>(logits + column));
+    for (; column < tail; column += kStep) visit(read<1, N, true>(logits, column));
+  } else {
+    for (; column < tail; column += kStep) visit(read<1, N, false>(logits, column));
   }
-  // What is left here are logits whose gradient is aligned differently.
-  for (; column < tail; column += kStep) {
-    Vector<T, N> vector;
-#pragma unroll
-    for (int i = 0; i < N; ++i) vector.lane[i] = logits[column + i];
-    visit(column, vector);
-  }
-  const int edge = lane < head ? lane : tail + lane - head;
-  if (edge < width) visit(edge, load<1>(logits + edge));
+  const int edge = lane < head ? begin + lane : tail + lane - head;
+  if (edge < end) visit(read<1, 1, true>(logits, edge));
 }
 
 template <typename W>
@@ -76,47 +101,49 @@ __device__ inline Statistics<W> warp_merge(const Statistics<W>& own) {
 }
 
 template <typename T, bool kSmoothing, bool kWeighted>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<T>)
     statistics_kernel(Shard shard, int64_t ignore_index, unsigned parts, int span,
                       Statistics<Wide<T>>* out) {
   using W = Wide<T>;
   const int64_t index = warp_index();
   if (index >= shard.rows * parts) return;
-  const Part part = part_of(shard, index, parts, span);
+  const Part part = part_of(shard, shard.row_stride, index, parts, span);
   const T* logits = static_cast<const T*>(shard.logits) + part.row * shard.row_stride + part.first;
   const W* weight = static_cast<const W*>(shard.class_weight) + shard.class_start + part.first;
 
   Statistics<W> own = no_classes<W>();
-  const int width = shard.target[part.row] == ignore_index ? 0 : part.width;
-  sweep(logits, logits, width, [&](int column, const auto& vector) {
-    constexpr int N = sizeof(vector) / sizeof(T);
-    W x[N];
+  const auto add = [&](const auto& batch) {
+    W peak = own.peak, sum = 0;
+    for (const auto& run : batch.x) {
+      for (const W x : run) peak = max(peak, x);
+    }
 #pragma unroll
-    for (int i = 0; i < N; ++i) x[i] = widen(vector.lane[i]);
-    const unsigned target = part.target - column;
-    if constexpr (kSmoothing) {
+    for (int k = 0; k < batch.kRuns; ++k) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const W mass = kWeighted ? weight[column + i] : W(1);
-        own.logit_sum += i == target ? W(0) : mass * x[i];
-        own.class_mass += mass;
+      for (int i = 0; i < batch.kRunWidth; ++i) {
+        sum += fast_exp(batch.x[k][i] - peak);
+        if constexpr (kSmoothing) {
+          const W mass = kWeighted ? weight[batch.column(k) + i] : W(1);
+          own.logit_sum += mass * batch.x[k][i];
+          own.class_mass += mass;
+        }
       }
     }
-    if (target < N) {
-      own.target_logit = widen(logits[part.target]);
-      own.owners = 1;
-#pragma unroll
-      for (int i = 0; i < N; ++i) x[i] = i == target ? W(-INFINITY) : x[i];
-    }
-    W peak = own.peak;
-#pragma unroll
-    for (int i = 0; i < N; ++i) peak = max(peak, x[i]);
-    W sum = 0;
-#pragma unroll
-    for (int i = 0; i < N; ++i) sum += fast_exp(x[i] - peak);
     own.exp_sum = own.exp_sum * fast_exp(own.peak - peak) + sum;
     own.peak = peak;
-  });
+  };
+  if (shard.target[part.row] != ignore_index) {
+    if (part.target < part.width && lane_index() == 0) {
+      own.target_logit = widen(logits[part.target]);
+      own.owners = 1;
+      if constexpr (kSmoothing) own.class_mass = kWeighted ? weight[part.target] : W(1);
+    }
+    // The two sides of the target in turn: masking it would cost two instructions for each logit.
+#pragma unroll 1
+    for (int begin = 0, end = part.target; begin < part.width; begin = end + 1, end = part.width) {
+      sweep(logits, logits, begin, end, add);
+    }
+  }
   own = warp_merge(own);
   if (lane_index() == 0) out[index] = own;
 }
@@ -134,13 +161,13 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename T, bool kWeighted>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<T>)
     gradient_kernel(Shard shard, Upstream upstream, unsigned parts, T* gradient, int64_t stride) {
   using W = Wide<T>;
   // Backwards, to start with what the statistics pass left in L2.
   const int64_t index = shard.rows * parts - 1 - warp_index();
   if (index < 0) return;
-  const Part part = part_of(shard, index, parts, kGradientClasses);
+  const Part part = part_of(shard, stride, index, parts, kGradientClasses);
   const T* logits = static_cast<const T*>(shard.logits) + part.row * shard.row_stride + part.first;
   const W* weight = static_cast<const W*>(shard.class_weight) + shard.class_start + part.first;
   T* out = gradient + part.row * stride + part.first;
@@ -152,20 +179,24 @@ __global__ void __launch_bounds__(kThreads)
   const W softmax_factor = factor * terms.softmax_factor, smoothing = factor * terms.smoothing;
   const bool has_softmax = terms.softmax_factor != 0;  // an ignored row may hold anything
 
-  sweep(logits, out, part.width, [&](int column, const auto& vector) {
-    constexpr int N = sizeof(vector) / sizeof(T);
-    Vector<T, N> result;
+  sweep(logits, out, 0, part.width, [&](const auto& batch) {
+    constexpr int N = std::decay_t<decltype(batch)>::kRunWidth;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const W softmax = has_softmax ? fast_exp(widen(vector.lane[i]) - terms.peak) : W(0);
-      const W mass = kWeighted ? weight[column + i] : W(1);
-      result.lane[i] = narrow<T>(softmax_factor * softmax - smoothing * mass);
-    }
-    store(out + column, result);
-    if (unsigned(part.target - column) < N) {
-      out[part.target] = narrow<T>(factor * terms.target_gradient);
+    for (int k = 0; k < batch.kRuns; ++k) {
+      Vector<T, N> result;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const W softmax = has_softmax ? fast_exp(batch.x[k][i] - terms.peak) : W(0);
+        const W mass = kWeighted ? weight[batch.column(k) + i] : W(1);
+        result.lane[i] = narrow<T>(softmax_factor * softmax - smoothing * mass);
+      }
+      store(out + batch.column(k), result);
     }
   });
+  __syncwarp();  // another lane has just written the target's cell
+  if (part.target < part.width && lane_index() == 0) {
+    out[part.target] = narrow<T>(factor * terms.target_gradient);
+  }
 }
 
 // Classes in each part of a row, in the statistics pass.
@@ -177,7 +208,7 @@ int statistics_span(const Shard& shard) {
 }  // namespace
 
 int64_t statistics_parts(const Shard& shard) {
-  return divide_up(shard.width, statistics_span(shard));
+  return count_parts(shard, shard.row_stride, statistics_span(shard));
 }
 
 void row_statistics(const Shard& shard, int64_t ignore_index, bool smoothing, const void* previous,
@@ -201,7 +232,7 @@ void row_statistics(const Shard& shard, int64_t ignore_index, bool smoothing, co
 
 void logit_gradient(const Shard& shard, const Upstream& upstream, void* gradient,
                     int64_t gradient_stride, cudaStream_t stream) {
-  const int64_t parts = divide_up(shard.width, kGradientClasses);
+  const int64_t parts = count_parts(shard, gradient_stride, kGradientClasses);
   with_type(shard.dtype, [&](auto type) {
     using T = decltype(type);
     const auto kernel = shard.class_weight ? gradient_kernel<T, true> : gradient_kernel<T, false>;

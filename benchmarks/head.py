@@ -1,0 +1,254 @@
+"""ShardedClassifier beside its peers.
+
+Under torchrun, the ranks divide the given rows, and each holds the given number of classes.
+"""
+
+import importlib.util
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.measure import Step, extra_bytes, nccl_group, wall_times
+from benchmarks.table import Table
+from trainops.cross_entropy import ArcFace, ShardedClassifier, SparseSGD
+
+FACES = (1024, 512, 1_000_000)
+WORDS = (8192, 2048, 131_072)
+MIB = 2**20
+WORKSPACE = 256 * MIB
+MARGIN = ArcFace()
+SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
+SAMPLE_RATE = 0.1
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of features, weight and target
+
+
+class Problem:
+    """A head and a batch. fp32 weights run under bf16 autocast."""
+
+    def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, **options: Any) -> None:
+        rows, in_features, classes = shape
+        group = nccl_group()
+        torch.manual_seed(0)
+        total = classes * group.size()
+        self.head = ShardedClassifier(
+            in_features, total, process_group=group, device="cuda", dtype=dtype, **options
+        )
+        self.features = torch.randn(rows, in_features, device="cuda", dtype=dtype).requires_grad_()
+        self.target = torch.randint(total, (rows,), device="cuda")
+        self.local_target = self.target % classes
+        self.own_features = (
+            self.features.detach().chunk(group.size())[group.rank()].requires_grad_()
+        )
+        self.own_target = self.target.chunk(group.size())[group.rank()]
+        self.autocast = torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.float32)
+
+    def loss(self, workspace: int | None) -> Tensor:
+        self.head.max_workspace_bytes = workspace
+        with self.autocast:
+            return self.head(self.own_features, self.own_target)
+
+    def ours(self, workspace: int | None = None) -> Step:
+        inputs = self.own_features, self.head.weight
+        return lambda: torch.autograd.grad(self.loss(workspace), inputs)
+
+    def peer(self, loss: Loss) -> Step:
+        def step() -> object:
+            with self.autocast:
+                value = loss(self.features, self.head.weight, self.local_target)
+            return torch.autograd.grad(value, (self.features, self.head.weight))
+
+        return step
+
+    def floor(self) -> Step:
+        @torch.no_grad()
+        def products() -> object:
+            logits = self.features @ self.head.weight.T
+            return logits @ self.head.weight, logits.T @ self.features
+
+        return products
+
+    def training(self, workspace: int | None = None) -> Step:
+        optimizer: torch.optim.Optimizer
+        if self.head.sparse_grad:
+            optimizer = SparseSGD(self.head.parameters(), **SGD)
+        else:
+            # Fused, it never holds a fourth copy of the weights.
+            optimizer = torch.optim.SGD(self.head.parameters(), **SGD, fused=True)
+
+        def step() -> None:
+            self.loss(workspace).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    def plain_sampled_training(self, loss: Loss) -> Step:
+        """Partial FC in plain torch: the sampled rows and their momentum go out and come back."""
+        weight, target = self.head.weight.detach(), self.local_target
+        momentum = torch.zeros_like(weight)
+
+        def step() -> None:
+            priority = torch.rand(len(weight), device="cuda").index_fill_(0, target, 2)
+            drawn = priority.topk(int(SAMPLE_RATE * len(weight)), sorted=False)[1].sort()[0]
+            rows, velocity = weight[drawn].requires_grad_(), momentum[drawn]
+            optimizer = torch.optim.SGD([rows], **SGD)
+            optimizer.state[rows]["momentum_buffer"] = velocity
+            with self.autocast:
+                value = loss(self.features, rows, torch.searchsorted(drawn, target))
+            value.backward()
+            optimizer.step()
+            weight[drawn], momentum[drawn] = rows.detach(), velocity
+
+        return step
+
+
+def _linear(features: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(features, weight).float(), target)
+
+
+def _arcface(features: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    cosines = F.linear(F.normalize(features), F.normalize(weight)).float()
+    own = cosines.gather(1, target[:, None])
+    sine = (1 - own.square()).clamp(min=1e-6).sqrt()
+    penalised = own * math.cos(MARGIN.margin) - sine * math.sin(MARGIN.margin)
+    return F.cross_entropy(MARGIN.scale * cosines.scatter(1, target[:, None], penalised), target)
+
+
+def linear_steps(shape: tuple[int, int, int]) -> dict[str, Step]:
+    problem = Problem(shape, torch.bfloat16)
+    steps = {
+        "Floor": problem.floor(),
+        "trainops": problem.ours(),
+        "compiled": problem.peer(torch.compile(_linear, dynamic=False)),
+        "trainops, 256 MiB": problem.ours(WORKSPACE),
+        "eager": problem.peer(_linear),
+    }
+    if importlib.util.find_spec("cut_cross_entropy"):
+        from cut_cross_entropy import linear_cross_entropy
+
+        steps["Cut CE"] = problem.peer(lambda *args: linear_cross_entropy(*args, filter_eps=None))
+    if importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        liger = LigerFusedLinearCrossEntropyLoss()
+        steps["Liger"] = problem.peer(lambda x, weight, target: liger(weight, x, target))
+    return steps
+
+
+def arcface_steps() -> dict[str, Step]:
+    problem = Problem(FACES, torch.float32, margin=MARGIN)
+    return {
+        "trainops": problem.ours(),
+        "trainops, 256 MiB": problem.ours(WORKSPACE),
+        "eager": problem.peer(_arcface),
+        "compiled": problem.peer(torch.compile(_arcface, dynamic=False)),
+    }
+
+
+def sampled_steps() -> dict[str, Step]:
+    problem = _sampled(FACES)
+    return {
+        "trainops": problem.training(),
+        "eager": problem.plain_sampled_training(_arcface),
+        "compiled": problem.plain_sampled_training(torch.compile(_arcface, dynamic=False)),
+    }
+
+
+def _sampled(shape: tuple[int, int, int]) -> Problem:
+    return Problem(shape, torch.float32, margin=MARGIN, sample_rate=SAMPLE_RATE, sparse_grad=True)
+
+
+def _measure(steps: dict[str, Step]) -> tuple[dict[str, float], dict[str, float]]:
+    """Milliseconds and extra MiB. Liger is timed once, as it can take seconds."""
+    seconds = wall_times({name: step for name, step in steps.items() if name != "Liger"}, 5, 4)
+    memory = {name: extra_bytes(step) / MIB for name, step in steps.items() if name != "Floor"}
+    if "Liger" in steps:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        steps["Liger"]()
+        torch.cuda.synchronize()
+        seconds["Liger"] = time.perf_counter() - start
+    return {name: 1e3 * t for name, t in seconds.items()}, memory
+
+
+def linear_tables() -> list[Table]:
+    times = Table(
+        "Linear head: milliseconds",
+        "Wall time of forward and backward in bf16. trainops exchanges through an explicit NCCL "
+        f"group of {nccl_group().size()}; the peers exchange nothing. The floor is the three bare "
+        "matrix products. 256 MiB is `max_workspace_bytes`. Cut Cross-Entropy runs without its "
+        "gradient filter.",
+    )
+    memory = Table("Linear head: extra MiB", "The peak of the same steps, gradients included.")
+    for shape in (FACES, WORDS):
+        name = {"Rows x features x classes": "{} x {} x {:,}".format(*shape)}
+        millis, mib = _measure(linear_steps(shape))
+        ratios = {"compiled / trainops": millis["compiled"] / millis["trainops"]}
+        if "Cut CE" in millis:
+            ratios["Cut CE / trainops, 256 MiB"] = millis["Cut CE"] / millis["trainops, 256 MiB"]
+        times.rows.append({**name, **millis, **ratios})
+        memory.rows.append({**name, "Weight gradient": 2 * shape[1] * shape[2] / MIB, **mib})
+    return [times, memory]
+
+
+def arcface_table() -> Table:
+    table = Table(
+        "ArcFace head: milliseconds and extra MiB",
+        "{} rows x {} features x {:,} classes, fp32 weights under bf16 autocast. ".format(*FACES)
+        + "A full step includes sampling, and SGD with momentum and weight decay on those rows.",
+    )
+    for work, steps in (
+        ("forward and backward", arcface_steps),
+        (f"full step, {SAMPLE_RATE:.0%} sampled", sampled_steps),
+    ):
+        for unit, figures in zip(("ms", "MiB"), _measure(steps()), strict=True):
+            table.rows.append({"Work": f"{work}: {unit}", **figures})
+    return table
+
+
+def scaling_table() -> Table:
+    table = Table(
+        "ArcFace training as the classes grow: milliseconds and GiB",
+        "Full steps on {} rows x {} features, fp32 weights under bf16 autocast, SGD with momentum. "
+        "Memory is the whole peak, with weights and momentum. All classes run in a 1 GiB "
+        "workspace.".format(*FACES),
+    )
+    for classes in (1_000_000, 2_500_000, 5_000_000, 10_000_000):
+        row: dict[str, str | float | None] = {"Classes": f"{classes:,}"}
+        for name, build in (("all classes", _full_training), ("10% sampled", _sampled_training)):
+            torch.cuda.empty_cache()
+            before = torch.cuda.memory_allocated()
+            step = build((*FACES[:2], classes))
+            row[f"{name}: ms"] = 1e3 * wall_times({name: step}, rounds=3, repeats=1)[name]
+            row[f"{name}: GiB"] = (
+                torch.cuda.memory_allocated() - before + extra_bytes(step)
+            ) / 2**30
+            del step
+        table.rows.append(row)
+    torch.cuda.empty_cache()
+    return table
+
+
+def _full_training(shape: tuple[int, int, int]) -> Step:
+    return Problem(shape, torch.float32, margin=MARGIN).training(workspace=1024 * MIB)
+
+
+def _sampled_training(shape: tuple[int, int, int]) -> Step:
+    return _sampled(shape).training()
+
+
+def run() -> list[Table]:
+    return [*linear_tables(), arcface_table(), scaling_table()]
+
+
+if __name__ == "__main__":
+    tables = run()
+    if nccl_group().rank() == 0:
+        print(*tables, sep="\n")
+    torch.distributed.destroy_process_group()
