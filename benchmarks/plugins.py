@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from benchmarks.measure import Step, nccl_group, wall_times
 from benchmarks.table import Table
 from trainops_export.engine._standalone import StandalonePlugin
-from trt_plugins._batch_norm import BatchNorm
+from trt_plugins._batch_norm import RELU, BatchNorm
 
 INPUTS = [
     ((128, 256, 56, 56), torch.float32),
@@ -33,7 +33,7 @@ def captured(step: Step) -> Step:
 def measure(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, str | float | None]:
     x = torch.randn(shape, device="cuda", dtype=dtype)
     weight, bias, mean, variance = torch.rand(4, shape[1], device="cuda") + 0.5
-    plugin, target = StandalonePlugin(BatchNorm(activation="relu")), torch.empty_like(x)
+    plugin, target = StandalonePlugin(BatchNorm(activation=RELU)), torch.empty_like(x)
     steps: dict[str, Step] = {
         "copy": lambda: target.copy_(x),
         "plugin": lambda: plugin(x, weight, bias, mean, variance),

@@ -9,7 +9,8 @@ from ._errors import PluginError
 from ._gpu import THREADS, Launch
 from ._plugin import C_TYPES, FLOATS, Plugin, Tensor
 
-ACTIVATIONS = {"none": "Identity", "relu": "Relu", "leaky_relu": "LeakyRelu", "silu": "Silu"}
+IDENTITY, RELU, LEAKY_RELU, SILU = range(4)  # stored in files: only ever add to them
+_ACTIVATIONS = "Identity", "Relu", "LeakyRelu", "Silu"
 _ROWS_PER_THREAD = 4
 
 
@@ -21,16 +22,16 @@ class BatchNorm(Plugin):
     """
 
     epsilon: float = 1e-5
-    activation: str = "none"
-    slope: float = 0.01  # of leaky_relu
+    activation: int = IDENTITY
+    slope: float = 0.01  # of LEAKY_RELU
 
     name = "TrainopsBatchNorm"
     input_types = (FLOATS, *[("FLOAT",)] * 4, FLOATS)
     optional_inputs = 1
 
     def __post_init__(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise PluginError(f"activation {self.activation!r} is none of {list(ACTIVATIONS)}.")
+        if self.activation not in range(len(_ACTIVATIONS)):
+            raise PluginError(f"activation {self.activation} is no index into {_ACTIVATIONS}.")
         if not self.epsilon >= 0:
             raise PluginError(f"epsilon must not be negative, but is {self.epsilon}.")
 
@@ -60,7 +61,7 @@ class BatchNorm(Plugin):
         row = math.lcm(channels * plane, width)
         rows = x.size // row
         threads = math.ceil(rows / _ROWS_PER_THREAD) * (row // width)
-        template = C_TYPES[x.type], width, _ROWS_PER_THREAD, ACTIVATIONS[self.activation]
+        template = C_TYPES[x.type], width, _ROWS_PER_THREAD, _ACTIVATIONS[self.activation]
         kernel = "batch_norm<{}, {}, {}, {}, {}>".format(*template, len(residual))
         pointers = [tensor.pointer for tensor in (y, x, *(residual or [x]), *statistics)]
         arguments = *pointers, rows, row, channels, plane, self.epsilon, self.slope

@@ -24,6 +24,8 @@ class CrossEntropy(Plugin):
     input_types = (FLOATS, ("INT64", "INT32"))
 
     def __post_init__(self) -> None:
+        if not -(2**31) <= self.ignore_index < 2**31:
+            raise PluginError(f"ignore_index must fit in 32 bits, unlike {self.ignore_index}.")
         if not 0 <= self.label_smoothing <= 1:
             raise PluginError(f"label_smoothing must be in [0, 1], not {self.label_smoothing}.")
         if not self.z_loss >= 0:

@@ -1,4 +1,8 @@
-"""A plugin's fields as ONNX nodes and engines store them."""
+"""A plugin's fields as ONNX nodes and engines store them.
+
+Each is one int32 or one float32, since nothing else arrives intact everywhere: the ONNX parser cuts
+integers to 32 bits, and under NumPy 2 the bindings of TensorRT 10 repeat an array's first element.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,25 +11,25 @@ import numpy as np
 
 from ._errors import PluginError
 
-Value = int | float | str
+Value = int | float
 
 # Engines look plugins up by name and `plugin_version`, which therefore never change. This number
 # travels with the fields instead. Raise it when their meaning changes, and keep reading the old.
 VERSION = 1
-_FIELD_TYPES = {"int64": "INT64", "float32": "FLOAT32", "int8": "CHAR"}
 
 
 def to_arrays(fields: Mapping[str, Value]) -> dict[str, np.ndarray]:
-    return {name: _to_array(value) for name, value in {"version": VERSION, **fields}.items()}
+    return {
+        name: np.array([value], np.int32 if isinstance(value, int) else np.float32)
+        for name, value in {"version": VERSION, **fields}.items()
+    }
 
 
 def to_collection(trt: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     """The result points into `arrays`, which must outlive it."""
     return trt.PluginFieldCollection(
         [
-            trt.PluginField(
-                name, array, getattr(trt.PluginFieldType, _FIELD_TYPES[array.dtype.name])
-            )
+            trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
             for name, array in arrays.items()
         ]
     )
@@ -40,16 +44,9 @@ def from_collection(collection: Any, defaults: Mapping[str, Value]) -> dict[str,
             f"its fields have version {version}, and this release reads up to {VERSION}. "
             "Upgrade trainops."
         )
-    if unknown := arrays.keys() - defaults.keys():
-        raise PluginError(f"it has no field {min(unknown)!r}. Its fields are {list(defaults)}.")
-    return {name: _from_array(array, type(defaults[name])) for name, array in arrays.items()}
-
-
-def _to_array(value: Value) -> np.ndarray:
-    if isinstance(value, str):
-        return np.frombuffer(value.encode() + b"\0", np.int8).copy()
-    return np.array([value], np.int64 if isinstance(value, int) else np.float32)
-
-
-def _from_array(array: np.ndarray, kind: type[Value]) -> Value:
-    return array.tobytes().rstrip(b"\0").decode() if kind is str else kind(array.item())
+    for name, array in arrays.items():
+        if name not in defaults or array.size != 1:
+            raise PluginError(
+                f"the field {name!r} does not fit: it takes one number each for {list(defaults)}."
+            )
+    return {name: type(defaults[name])(array.item()) for name, array in arrays.items()}

@@ -28,7 +28,7 @@ class Tensor(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Plugin:
-    """A plugin is a dataclass of int, float and str fields that fills in the first part below.
+    """A plugin is a dataclass of int and float fields that fills in the first part below.
 
     Its TensorRT base classes are mixed in on registration, because every edition has its own.
     """

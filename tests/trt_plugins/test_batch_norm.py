@@ -11,7 +11,7 @@ from tests.trt_plugins.support import (
 )
 from trainops_export.engine._standalone import StandalonePlugin
 from trt_plugins import PluginError, raise_if_failed
-from trt_plugins._batch_norm import BatchNorm
+from trt_plugins._batch_norm import LEAKY_RELU, RELU, SILU, BatchNorm
 
 pytestmark = runs_plugins
 
@@ -44,7 +44,7 @@ def test_one_plugin_matches_float64_at_every_shape(dtype):
 @pytest.mark.parametrize("residuals", [0, 1])
 @pytest.mark.parametrize(
     ("activation", "function"),
-    [("relu", F.relu), ("leaky_relu", lambda y: F.leaky_relu(y, 0.2)), ("silu", F.silu)],
+    [(RELU, F.relu), (LEAKY_RELU, lambda y: F.leaky_relu(y, 0.2)), (SILU, F.silu)],
 )
 def test_activation_follows_the_residual_and_keeps_nan(activation, function, residuals, dtype):
     x, *residual = torch.randn(1 + residuals, 6, 24, 7, 7, device="cuda").to(dtype)

@@ -10,7 +10,7 @@ import trt_plugins
 from tests.trt_plugins.support import installed, needs_tensorrt
 from trainops_export.engine._standalone import StandalonePlugin
 from trt_plugins import PluginError, _fields
-from trt_plugins._batch_norm import BatchNorm
+from trt_plugins._batch_norm import LEAKY_RELU, RELU, SILU, BatchNorm
 from trt_plugins._cross_entropy import CrossEntropy
 from trt_plugins._gpu import compile_kernel
 from trt_plugins._plugin import Tensor, fields_of
@@ -47,7 +47,7 @@ def test_registering_twice_leaves_one_creator_for_each_plugin():
 @needs_tensorrt
 @pytest.mark.parametrize(
     "settings",
-    [BatchNorm(0.25, "leaky_relu", 0.5), ParityProbe(), CrossEntropy(-(2**40), 0.5, 2.0)],
+    [BatchNorm(0.25, LEAKY_RELU, 0.5), ParityProbe(), CrossEntropy(-(2**31), 0.5, 2.0)],
 )
 def test_fields_survive_serialisation(settings):
     running = StandalonePlugin(settings).running
@@ -58,25 +58,26 @@ def test_fields_survive_serialisation(settings):
 @needs_tensorrt
 def test_version_1_fields_are_read_and_copied():
     stored = {
-        "version": np.int64([1]),
+        "version": np.int32([1]),
         "epsilon": np.float32([0.25]),
-        "activation": np.int8(list(b"silu\0")),
+        "activation": np.int32([3]),
         "slope": np.float32([0.5]),
     }
     plugin = create("TrainopsBatchNorm", **stored)
     for array in stored.values():
         array[:] = 0
-    assert fields_of(plugin) == {"epsilon": 0.25, "activation": "silu", "slope": 0.5}
+    assert fields_of(plugin) == {"epsilon": 0.25, "activation": SILU, "slope": 0.5}
 
 
 @needs_tensorrt
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("TrainopsParityProbe", {"version": np.int64([2])}, "version 2.*Upgrade"),
-        ("TrainopsBatchNorm", {"eps": np.float32([1])}, "no field 'eps'"),
+        ("TrainopsParityProbe", {"version": np.int32([2])}, "version 2.*Upgrade"),
+        ("TrainopsBatchNorm", {"eps": np.float32([1])}, "field 'eps'"),
+        ("TrainopsBatchNorm", {"slope": np.float32([1, 2])}, "field 'slope'"),
         ("TrainopsBatchNorm", {"epsilon": np.float32([np.nan])}, "epsilon"),
-        ("TrainopsBatchNorm", {"activation": np.int8(list(b"gelu"))}, "'gelu' is none of"),
+        ("TrainopsBatchNorm", {"activation": np.int32([4])}, "activation 4"),
         ("TrainopsCrossEntropy", {"label_smoothing": np.float32([2])}, "label_smoothing"),
         ("TrainopsCrossEntropy", {"z_loss": np.float32([-1])}, "z_loss"),
     ],
@@ -106,7 +107,7 @@ def test_nothing_is_broadcast(plugin, inputs, message):
 @pytest.mark.skipif(not installed("cuda"), reason="needs cuda-bindings")
 @pytest.mark.parametrize(
     ("type_", "activation", "architecture"),
-    [("FLOAT", "leaky_relu", "sm_75"), ("HALF", "relu", "sm_75"), ("BF16", "silu", "sm_90")],
+    [("FLOAT", LEAKY_RELU, "sm_75"), ("HALF", RELU, "sm_75"), ("BF16", SILU, "sm_90")],
 )
 def test_every_kernel_compiles(type_, activation, architecture):
     x = type_, (2, 8)

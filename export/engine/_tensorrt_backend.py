@@ -1,0 +1,86 @@
+"""`verify --backend tensorrt`."""
+
+import math
+import tempfile
+import weakref
+from pathlib import Path
+
+import onnx_ir as ir
+
+from .._errors import ExportError
+from .._onnx_file import load_onnx, save_onnx
+from .._parity._backend import Arrays, Backend
+from .._report import EngineReport
+from ._build import build_engine
+from ._probes import figures_name, insert_probes, largest_error, reference_name
+from ._record import record_path, source_of
+from ._runtime import Engine
+
+
+class TensorRT(Backend):
+    def __init__(self, path: Path) -> None:
+        self.engine = Engine(path)
+        weakref.finalize(self, self.engine.close)
+        if (record := self.engine.record) is None:
+            raise ExportError(
+                f"The tolerance follows from the precision in {record_path(path)}, which is "
+                "missing. Copy it along with the engine, or use `trainops build`."
+            )
+        source = source_of(path, record)
+        super().__init__(
+            inputs=record.inputs,
+            outputs=[spec.name for spec in record.outputs],
+            precision="tf32" if record.tf32 and record.precision == "fp32" else record.precision,
+            graph=load_onnx(source) if source else None,
+            ranges={axis: (least, most) for axis, (least, _, most) in record.profile.items()},
+        )
+        self.record = record
+        if source is None:
+            self.notes.append(f"Layers need {record.onnx}, which is missing or has changed.")
+
+    def run(self, feeds: Arrays) -> Arrays:
+        outputs = self.engine(**feeds)
+        return {n: (x.float() if x.is_floating_point() else x).numpy() for n, x in outputs.items()}
+
+    def layer_errors(self, feeds: Arrays, references: Arrays) -> dict[str, float]:
+        assert self.graph is not None
+        probes = {reference_name(name): array for name, array in references.items()}
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, "probed.engine")
+                probed = build_probed_engine(self.graph, self.record, feeds, references, path)
+                with Engine(path) as engine:
+                    given = {**feeds, **probes}
+                    outputs = engine(**{spec.name: given[spec.name] for spec in engine.inputs})
+        except ExportError as error:  # The outputs have been compared, and their verdict stands.
+            self.notes.append(f"No layer was compared, as the probes could not run. {error}")
+            return {}
+        self.notes.append("Layers were probed in a second engine, in which less is fused.")
+        return dict.fromkeys(references, math.inf) | {
+            name: largest_error(outputs[figures_name(name)].tolist(), references[name])
+            for name in probed
+        }
+
+
+def build_probed_engine(
+    graph: ir.Model, record: EngineReport, feeds: Arrays, references: Arrays, path: Path
+) -> list[str]:
+    """Builds as `record` says, for these feeds only. Returns the values that have a probe."""
+    model = graph.clone()
+    probed = insert_probes(model, {name: array.shape for name, array in references.items()})
+    save_onnx(model, path.with_suffix(".onnx"))
+    sizes = {
+        axis: size
+        for spec in record.inputs
+        for axis, size in zip(spec.shape, feeds[spec.name].shape, strict=True)
+        if isinstance(axis, str)
+    }
+    build_engine(
+        path.with_suffix(".onnx"),
+        path,
+        ranges=sizes,
+        tf32=record.tf32,
+        workspace_bytes=record.workspace_bytes,
+        tensorrt=record.tensorrt,
+    )
+    return probed

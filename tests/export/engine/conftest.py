@@ -1,0 +1,50 @@
+import functools
+
+import pytest
+import torch
+
+from tests.export.engine.support import Net, images, trained, write_graph
+from trainops_export import build_engine, export
+
+
+@pytest.fixture(scope="session")
+def net():
+    torch.manual_seed(0)
+    return trained(Net())
+
+
+@pytest.fixture(scope="session")
+def exported(net, tmp_path_factory):
+    """`exported(batch_norm, precision)`: the net's ONNX file. Tests share it: change nothing."""
+
+    @functools.cache
+    def make(batch_norm, precision):
+        path = tmp_path_factory.mktemp("exported") / "net.onnx"
+        export(net, images(), path, batch_norm=batch_norm, precision=precision, check=False)
+        return path
+
+    return lambda batch_norm="fold", precision="fp32": make(batch_norm, precision)
+
+
+@pytest.fixture(scope="session")
+def built(exported, tmp_path_factory):
+    """`built(**options)`: the engine of `exported(**options)`, shared in the same way."""
+
+    @functools.cache
+    def make(source):
+        path = tmp_path_factory.mktemp("built") / "net.engine"
+        build_engine(source, path, batch="1:4:16")
+        return path
+
+    return lambda **options: make(exported(**options))
+
+
+@pytest.fixture
+def relu(tmp_path):
+    return write_graph(tmp_path / "relu.onnx", "(float[n, 4] x) => (float[n, 4] y) {y = Relu(x)}")
+
+
+@pytest.fixture
+def pooling(tmp_path):
+    text = "(float[batch, 3, height, width] x) => (float[batch, 3, 1, 1] y) {y = GlobalMaxPool(x)}"
+    return write_graph(tmp_path / "pooling.onnx", text)
