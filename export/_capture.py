@@ -5,12 +5,14 @@ import io
 import logging
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common as passes
 
 from ._errors import ExportError, explained, summary
 from ._inputs import Tensors, call_arguments, with_batch
@@ -47,6 +49,16 @@ def dynamic_axes(inputs: Tensors, batch: bool, others: Sequence[str]) -> Axes:
             raise ExportError(f"No input has the dynamic axis {text!r}: {describe(inputs)}.")
         for name in names:
             axes[name][axis % inputs[name].ndim] = label
+    sizes_by_label = defaultdict(set)
+    for name, labels in axes.items():
+        for axis, label in labels.items():
+            sizes_by_label[label].add(inputs[name].shape[axis])
+    for label, seen in sizes_by_label.items():
+        if len(seen) > 1 or (seen == {1} and label != BATCH):
+            raise ExportError(
+                f"The dynamic axis {label} needs one size above 1 in the example: "
+                f"{describe(inputs)}. Name axes that differ one by one, as INPUT:AXIS=NAME."
+            )
     return axes
 
 
@@ -103,14 +115,14 @@ def convert(
     ]
     _name_interface(model, inputs, outputs)
     _name_axes(model, axes)
-    _name_nodes(model)
+    _note_modules(model)
     write_marks(model, [replace(mark, value=value.name or "") for value, mark in marks])
     return model
 
 
 def _name_interface(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:
     graph = model.graph
-    ir.passes.common.OutputFixPass()(model)
+    passes.OutputFixPass()(model)
     if len(graph.inputs) != len(inputs) or len(graph.outputs) != len(outputs):
         raise ExportError(
             f"The traced model has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs, "
@@ -129,13 +141,15 @@ def _name_axes(model: ir.Model, axes: Axes) -> None:
     labels: dict[str, str] = {}
     for value in model.graph.inputs:
         for axis, size in enumerate(value.shape or ()):
-            if isinstance(size, ir.SymbolicDim) and size.value:
+            if isinstance(size, ir.SymbolicDim) and size.value and not size.value.isdigit():
                 default = f"{value.name}_{axis}" if axis else BATCH
                 labels.setdefault(size.value, axes.get(value.name or "", {}).get(axis, default))
 
     def renamed(size: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(size, int) or size.value is None:
             return size if isinstance(size, int) else None
+        if size.value.isdigit():  # a symbol that tracing found to be constant
+            return int(size.value)
         return labels.get(size.value) or re.sub(
             r"\w+", lambda s: labels.get(s[0], s[0]), size.value
         )
@@ -145,15 +159,14 @@ def _name_axes(model: ir.Model, axes: Axes) -> None:
             value.shape = ir.Shape(map(renamed, value.shape))
 
 
-def _name_nodes(model: ir.Model) -> None:
-    """Names nodes after their modules. torch's own notes, with paths of this machine, go."""
+def _note_modules(model: ir.Model) -> None:
+    """Keeps each node's module. torch's own notes, with paths of this machine, go."""
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():
         module = module_of(node)
         node.metadata_props.clear()
         if module:
             node.metadata_props[MODULE_KEY] = module
-            node.name = f"{module}/{node.op_type}"
 
 
 @contextlib.contextmanager

@@ -117,6 +117,8 @@ def export(
                 f"The running statistics of {listing(fresh)} were never updated. "
                 "Were the trained weights loaded?"
             )
+        if not static_batch and all(isinstance(size, int) for s in specs for size in s.shape[:1]):
+            report.notes.append("The captured model fixes the batch size.")
         if precision == "fp16" and data is None:
             report.notes.append("Ranges were measured on the example only. Give real data too.")
         if check:

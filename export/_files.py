@@ -25,6 +25,9 @@ def check_writable(path: PathLike) -> Path:
     path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise ExportError(f"Cannot write {path}: it is not a regular file. Give a file name.")
+    folder = next(folder for folder in path.absolute().parents if folder.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ExportError(f"Cannot write {path}: {folder} is not a folder that you may write to.")
     return path
 
 

@@ -20,6 +20,7 @@ from ._simplify import finish
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 HEADROOM = 2  # other inputs than the measured ones will reach further
 _FP32 = ir.DataType.FLOAT
+_KEEPS_TINY = ("Expand", "Reshape", "Squeeze", "Unsqueeze", "Sqrt", "Pow", "Reciprocal")
 
 
 def measure_peaks(model: ir.Model, batches: Iterable[Arrays]) -> dict[str, float]:
@@ -64,6 +65,7 @@ class _Converter:
             for name, value in ir.convenience.create_value_mapping(model.graph).items()
         }
         self.narrow: dict[ir.Value, ir.Value] = {}
+        self.tiny: dict[ir.Value, str] = {}
 
     def run(self, cast_io: bool, fp32_statistics: bool) -> list[KeptInFp32]:
         kept, nodes = [], self._nodes_on_data()
@@ -134,24 +136,36 @@ class _Converter:
     def _obstacle(self, node: ir.Node, inputs: dict[int, ir.Value]) -> str:
         if not inputs:
             return f"it has no {self.precision} form"
-        reasons = (self._overflow(value) for value in (*inputs.values(), *node.outputs))
-        return next(filter(None, reasons), "")
+        for value in (*inputs.values(), *node.outputs):
+            if reason := self._overflow(value):
+                return reason
+        for value in inputs.values():
+            if reason := self.tiny.get(value) or self._underflow(value):
+                # An epsilon must reach the division that it guards.
+                if value.const_value is not None or node.op_type in _KEEPS_TINY:
+                    self.tiny.update(dict.fromkeys(node.outputs, reason))
+                return reason
+        return next(filter(None, map(self._underflow, node.outputs)), "")
 
     def _overflow(self, value: ir.Value) -> str:
+        what, peak = self._peak(value)
         largest = float(self.limits.max)
-        if value.const_value is None:
-            peak = self.peaks.get(value, 0.0)
-            fits = peak * HEADROOM <= largest
-            return (
-                "" if fits else f"an activation reaches {peak:.3g}, too near or over {largest:.5g}"
-            )
-        peak = float(np.abs(value.const_value.numpy()).max(initial=0))
-        if not peak <= largest:
-            return f"{value.name} reaches {peak:.3g}, over {largest:.5g}"
-        # Below the smallest normal number, digits are lost. That matters if all values are there.
+        if peak * (HEADROOM if value.const_value is None else 1) <= largest:
+            return ""
+        return f"{what} reaches {peak:.3g}, and {self.precision} ends at {largest:.5g}"
+
+    def _underflow(self, value: ir.Value) -> str:
+        """Below the smallest normal number digits are lost, which matters if all are there."""
+        what, peak = self._peak(value)
         if 0 < peak < float(self.limits.tiny) / 8:
-            return f"{value.name} is at most {peak:.3g}, too small for {self.precision}"
+            return f"{what} is at most {peak:.3g}, too small for {self.precision}"
         return ""
+
+    def _peak(self, value: ir.Value) -> tuple[str, float]:
+        if value.const_value is None:
+            return "an activation", self.peaks.get(value, 0.0)
+        name = value.name if "." in (value.name or "") else "a constant"
+        return str(name), float(np.abs(value.const_value.numpy()).max(initial=0))
 
     def _narrowed(self, value: ir.Value, reader: ir.Node | None) -> ir.Value:
         if value not in self.narrow:

@@ -8,6 +8,7 @@ from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
 from ._graph import op_type, remove
+from ._marks import MODULE_KEY
 
 # onnxscript's own list also folds batch norms, and takes an added 1e-9 for zero.
 _RULES = [
@@ -55,6 +56,9 @@ def tidy(model: ir.Model) -> None:
 def finish(model: ir.Model) -> None:
     """Stores equal weights and computations once. Before folding, that would make them shared."""
     passes.RemoveUnusedNodesPass()(model)
+    for node in model.graph.all_nodes():
+        if MODULE_KEY in node.metadata_props:  # runtimes name nodes in errors and profiles
+            node.name = f"{node.metadata_props[MODULE_KEY]}/{node.op_type}"
     passes.NameFixPass()(model)
     passes.DeduplicateHashedInitializersPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)

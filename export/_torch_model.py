@@ -107,7 +107,7 @@ def named_outputs(result: Any) -> Tensors:
     leaves = pytree.tree_flatten_with_path(result)[0]
     for index, (path, leaf) in enumerate(leaves):
         if isinstance(leaf, torch.Tensor):
-            parts = [str(next(iter(vars(key).values()))) for key in path]
+            parts = [str(key).strip("[].'\"") for key in path]
             if not parts or parts[0].isdigit():
                 parts.insert(0, "output")
             name = "_".join(parts)
@@ -117,6 +117,8 @@ def named_outputs(result: Any) -> Tensors:
                 f"The model returns a {type(leaf).__name__}. It must return tensors, alone or in "
                 "tuples, lists or dicts."
             )
+    if not outputs:
+        raise ExportError("The model returns no tensor in eval mode.")
     return outputs
 
 

@@ -3,6 +3,7 @@
 import typer
 
 from .build import build
+from .doctor import doctor
 from .export import export
 from .fold import fold
 from .verify import verify
@@ -16,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (export, fold, build, verify):
+for command in (export, fold, build, verify, doctor):
     app.command()(command)
 
 

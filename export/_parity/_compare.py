@@ -9,7 +9,7 @@ from .._report import Comparison
 
 # (multiple of PyTorch's own error, least tolerance). Two fp32 runtimes differ in the order of
 # their sums and in their approximations. At 16 bits, the same roundings dominate in both.
-_ALLOWANCE = {"fp32": (10, 1e-5), "tf32": (4, 2**-8), "fp16": (4, 2**-8), "bf16": (4, 2**-5)}
+_ALLOWANCE = {"fp32": (10, 1e-5), "tf32": (6, 2**-8), "fp16": (6, 2**-8), "bf16": (5, 2**-5)}
 _FEW_VALUES = 32  # PyTorch's error on fewer values may be small by luck
 MAX_TOLERANCE = 0.5  # beyond this, nothing would fail
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
+from onnx_ir.passes import common as passes
 
 from .._errors import explained
 from .._graph import add_initializer, append_after, attribute, node_like, op_type, set_attributes
@@ -98,8 +99,8 @@ def with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:
 
 def _emulate_bf16(model: ir.Model) -> None:
     """The CPU provider has almost no bf16 kernels."""
-    ir.passes.common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    ir.passes.common.ShapeInferencePass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.ShapeInferencePass()(model)
     for graph in list(model.graphs()):
         for value in list(graph.initializers.values()):
             if value.const_value is not None and value.const_value.dtype == _BF16:
@@ -118,4 +119,4 @@ def _emulate_bf16(model: ir.Model) -> None:
                     cast = node_like(value, "Cast", [value], {"to": int(dtype)}, dtype)
                     append_after(value, cast)
                     value = cast.outputs[0]
-    ir.passes.common.NameFixPass()(model)
+    passes.NameFixPass()(model)

@@ -84,6 +84,10 @@ class Reference:
         sure = [value for value in sure if np.isfinite(own_errors.get(value, np.inf))]
         return {value: expected[value] for value in sure}, own_errors
 
+    def each_layer(self, inputs: Tensors, observer: Observer) -> Counter[str]:
+        modules = {name for name, _ in self.module.named_modules() if name}
+        return self._observe(self.module, _as(inputs, self.dtype), modules, observer)
+
     def _rounding(self) -> Any:
         return _Rounding(self._bits) if self._bits else nullcontext()
 
@@ -93,7 +97,7 @@ class Reference:
         calls: Counter[str] = Counter()
 
         def hook(name: str, module: Any, args: Any, result: Any) -> None:
-            if isinstance(result, torch.Tensor):
+            if isinstance(result, torch.Tensor) and result.is_floating_point():
                 observer(name, calls[name], result)
             calls[name] += 1
 

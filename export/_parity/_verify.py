@@ -9,7 +9,7 @@ import numpy as np
 from .._errors import ExportError, ParityError, check_choice
 from .._files import PathLike, existing_file
 from .._inputs import Inputs, Tensors, matched, random_inputs
-from .._marks import folded_before, read_marks
+from .._marks import Mark, folded_before, read_marks
 from .._progress import step
 from .._report import Comparison, ParityReport, TensorSpec
 from .._torch_model import Model, describe
@@ -19,6 +19,7 @@ from ..engine._tensorrt_backend import TensorRT
 from ._backend import Arrays, Backend, CannotRunHere
 from ._batches import batches_for, resized_batches
 from ._compare import compare_output, error_of, joined, magnitude, tolerance_for
+from ._guess import guess_marks
 from ._onnxruntime import OnnxRuntime
 from ._reference import Reference
 
@@ -132,15 +133,19 @@ def _judge(
     worst = _worst_batch(actual, expected) if wrong else 0
     if actual[worst]:
         with step("Comparing layers"):
-            report.layers = _compare_layers(reference, runtime, batches[worst], tolerance)
+            marks = read_marks(runtime.graph) if runtime.graph else []
+            if wrong and not marks and isinstance(runtime, OnnxRuntime):
+                marks = guess_marks(reference, runtime, batches[worst])
+                report.notes.append(
+                    "The file does not name its layers. They were matched by value."
+                )
+            report.layers = _compare_layers(reference, runtime, marks, batches[worst], tolerance)
     if replayed := runtime.replay(model, batches[worst], tolerance):
         names = {layer.name for layer in replayed}
         report.layers = replayed + [x for x in report.layers if not (x.passed or x.name in names)]
     diverged = [layer.name for layer in report.layers if not layer.passed]
     if wrong or (diverged and tolerance is None) or not all(layer.passed for layer in replayed):
         report.first_divergence = (diverged + wrong)[0]
-        if not report.layers:
-            report.notes.append("No layer was compared: only trainops export marks them in a file.")
     else:
         report.status = "passed"
     report.precision = runtime.precision
@@ -177,9 +182,12 @@ def _worst_batch(actual: list[Arrays], expected: list[dict[str, np.ndarray]]) ->
 
 
 def _compare_layers(
-    reference: Reference, runtime: Backend, batch: Tensors, tolerance: float | None
+    reference: Reference,
+    runtime: Backend,
+    marks: list[Mark],
+    batch: Tensors,
+    tolerance: float | None,
 ) -> list[Comparison]:
-    marks = read_marks(runtime.graph) if runtime.graph else []
     expected, own_errors = reference.layers(batch, marks) if marks else ({}, {})
     if not expected or runtime.graph is None:
         return []
