@@ -14,8 +14,10 @@ INPUTS = [
     ((128, 256, 56, 56), torch.bfloat16),
     ((1024, 2048, 7, 7), torch.float16),
     ((1, 64, 1024, 2048), torch.float16),
+    ((3, 64, 1024, 1024), torch.float16),
     ((512, 3, 299, 299), torch.float16),
     ((131072, 1024), torch.float16),
+    ((1, 64, 56, 56), torch.float16),  # so small that it shows the cost of Python
 ]
 CALLS = 10
 
@@ -33,14 +35,15 @@ def captured(step: Step) -> Step:
 def measure(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, str | float | None]:
     x = torch.randn(shape, device="cuda", dtype=dtype)
     weight, bias, mean, variance = torch.rand(4, shape[1], device="cuda") + 0.5
-    plugin, target = StandalonePlugin(BatchNorm(activation=RELU)), torch.empty_like(x)
+    enqueue, _ = StandalonePlugin(BatchNorm(activation=RELU)).bind(x, weight, bias, mean, variance)
+    target = torch.empty_like(x)
     steps: dict[str, Step] = {
         "copy": lambda: target.copy_(x),
-        "plugin": lambda: plugin(x, weight, bias, mean, variance),
+        "plugin": enqueue,
         "torch": lambda: F.batch_norm(x, mean, variance, weight, bias).relu_(),
     }
-    eager = wall_times(steps, repeats=50)
-    graphs = wall_times({"plugin": captured(steps["plugin"])})
+    eager = wall_times(steps, rounds=5, repeats=50)
+    graphs = wall_times({"plugin": captured(enqueue)})
     return {
         "Input": f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}",
         "Copy": eager["copy"] * 1e6,

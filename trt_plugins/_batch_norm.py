@@ -11,7 +11,6 @@ from ._plugin import C_TYPES, FLOATS, Plugin, Tensor
 
 IDENTITY, RELU, LEAKY_RELU, SILU = range(4)  # stored in files: only ever add to them
 _ACTIVATIONS = "Identity", "Relu", "LeakyRelu", "Silu"
-_ROWS_PER_THREAD = 4
 
 
 @dataclass(eq=False)
@@ -60,8 +59,9 @@ class BatchNorm(Plugin):
         # A row is the fewest whole samples that are also whole vectors.
         row = math.lcm(channels * plane, width)
         rows = x.size // row
-        threads = math.ceil(rows / _ROWS_PER_THREAD) * (row // width)
-        template = C_TYPES[x.type], width, _ROWS_PER_THREAD, _ACTIVATIONS[self.activation]
+        rows_per_thread = 4 if rows >= 8 else min(rows, 2)  # 4 at batch 1 costs half as much again
+        threads = math.ceil(rows / rows_per_thread) * (row // width)
+        template = C_TYPES[x.type], width, rows_per_thread, _ACTIVATIONS[self.activation]
         kernel = "batch_norm<{}, {}, {}, {}, {}>".format(*template, len(residual))
         pointers = [tensor.pointer for tensor in (y, x, *(residual or [x]), *statistics)]
         arguments = *pointers, rows, row, channels, plane, self.epsilon, self.slope

@@ -5,13 +5,14 @@ import functools
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ._errors import PluginError
 
 THREADS = 256  # in every block: kThreads in common.cuh
 _KERNELS = Path(__file__).with_name("kernels")
 _lock = threading.Lock()
+T = TypeVar("T")
 
 
 class Launch(NamedTuple):
@@ -122,11 +123,13 @@ class _Device:
 
 @functools.cache
 def _device(ordinal: int) -> _Device:
-    device = _Device(ordinal)
-    # Never freed: pycuda can free things only on the thread that made them, and at exit the
-    # thread, or CUDA itself, may be gone.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
-    return device
+    # pycuda can free things only on the thread that made them, which at exit may be gone.
+    return never_freed(_Device(ordinal))
+
+
+def never_freed(thing: T) -> T:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -1,6 +1,7 @@
 """The base class, which speaks TensorRT's IPluginV3 protocol."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -58,9 +59,9 @@ class Plugin:
     @classmethod
     def create(cls, layer: str, fields: dict[str, _fields.Value]) -> Self:
         plugin: Any = cls.__new__(cls)
+        plugin.__init__(**fields)  # first, so that a refusal leaves no C++ object behind
         for base in cls.__bases__[1:]:
             base.__init__(plugin)  # type: ignore[misc]
-        plugin.__init__(**fields)
         plugin.layer = layer
         plugin.plugin_name, plugin.plugin_version, plugin.plugin_namespace = cls.name, "1", ""
         plugin.num_outputs = len(plugin.output_types([types[0] for types in cls.input_types]))
@@ -81,7 +82,7 @@ class Plugin:
         return _fields.to_collection(self.trt, self.stored)
 
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-        types = [type_.name for type_ in input_types]
+        types = [_name(type_) for type_ in input_types]
         missing = len(self.input_types) - len(types)
         fit = all(name in allowed for name, allowed in zip(types, self.input_types, strict=False))
         with keep_failure(self.layer):
@@ -106,7 +107,7 @@ class Plugin:
         return types[position] in allowed and tensors[position].desc.format.name == "LINEAR"
 
     def configure_plugin(self, inputs: Any, outputs: Any) -> None:
-        """Nothing is prepared ahead, so a build needs no GPU."""
+        """Nothing is prepared ahead, so that TensorRT-RTX can build without a GPU."""
 
     def on_shape_change(self, inputs: Any, outputs: Any) -> None:
         """Every launch is planned from the shapes that `enqueue` receives."""
@@ -137,8 +138,14 @@ def fields_of(plugin: Plugin | type[Plugin]) -> dict[str, _fields.Value]:
     return {f.name: getattr(plugin, f.name) for f in dataclasses.fields(plugin) if f.init}
 
 
+@functools.cache  # The bindings search for it each time.
+def _name(type_: Any) -> str:
+    return type_.name
+
+
 def _tensors(descriptions: Any, pointers: Sequence[int]) -> list[Tensor]:
+    # Iterating over dims would end in a C++ exception, which costs five times as much as a slice.
     return [
-        Tensor(pointer, description.type.name, tuple(description.dims))
+        Tensor(pointer, _name(description.type), description.dims[:])
         for description, pointer in zip(descriptions, pointers, strict=True)
     ]

@@ -52,8 +52,8 @@ def build(job: dict[str, Any]) -> None:
     config.progress_monitor = monitor
 
     plan = builder.build_serialized_network(network, config)
-    trt_plugins.raise_if_failed()
     if plan is None:
+        trt_plugins.raise_if_failed()
         raise BuildError("It found no way to run the network.")
     Path(job["engine"]).write_bytes(plan)
     if cache:

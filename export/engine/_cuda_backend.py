@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 import onnxruntime
+from onnx_ir.passes.common import NameFixPass
 
 from .._errors import ExportError, explained, listing
 from .._graph import SHAPE_READERS, node_like, op_type
@@ -15,7 +16,10 @@ from ._batch_norm_nodes import replace_plugins
 
 _CUDA = "CUDAExecutionProvider"
 _BF16, _FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
-_NEEDS = "It needs an NVIDIA GPU, its driver, and the CUDA and cuDNN that a CUDA torch brings."
+_NEEDS = (
+    "It needs an NVIDIA GPU, the CUDA and cuDNN libraries that a CUDA build of torch brings, "
+    "and a kernel for each operator at the file's precision."
+)
 
 
 class OnnxRuntimeCuda(OnnxRuntime):
@@ -32,7 +36,7 @@ class OnnxRuntimeCuda(OnnxRuntime):
     def session_for(self, model: ir.Model) -> Any:
         model = model.clone()
         _fp32_in_place_of_bf16(model.graph)
-        ir.passes.common.NameFixPass()(model)
+        NameFixPass()(model)
         session = super().session_for(model)
         if stranded := _data_nodes_on_cpu(session, model):
             raise ExportError(

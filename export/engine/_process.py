@@ -67,7 +67,7 @@ def _explain(events: dict[str, list[Any]], status: int) -> str:
 
 
 def _environment(module: str, scratch: Path) -> dict[str, str]:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     # To look up a plugin, the RTX parser opens libtensorrt_rtx.so. Its wheel has only .so.1.
     libraries = importlib.util.find_spec(f"{module}_libs")
     if libraries and libraries.origin:

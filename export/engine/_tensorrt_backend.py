@@ -1,6 +1,5 @@
 """`verify --backend tensorrt`."""
 
-import math
 import tempfile
 import weakref
 from pathlib import Path
@@ -19,23 +18,22 @@ from ._runtime import Engine
 
 class TensorRT(Backend):
     def __init__(self, path: Path) -> None:
-        self.engine = Engine(path)
-        weakref.finalize(self, self.engine.close)
-        if (record := self.engine.record) is None:
-            raise ExportError(
-                f"The tolerance follows from the precision in {record_path(path)}, which is "
-                "missing. Copy it along with the engine, or use `trainops build`."
-            )
-        source = source_of(path, record)
+        self.engine = engine = Engine(path)
+        weakref.finalize(self, engine.close)
         super().__init__(
-            inputs=record.inputs,
-            outputs=[spec.name for spec in record.outputs],
-            precision="tf32" if record.tf32 and record.precision == "fp32" else record.precision,
-            graph=load_onnx(source) if source else None,
-            ranges={axis: (least, most) for axis, (least, _, most) in record.profile.items()},
+            inputs=engine.inputs,
+            outputs=engine.output_names,
+            precision="tf32",  # TensorRT's default, and as coarse as fp16
+            ranges={axis: (least, most) for axis, (least, _, most) in engine.profile.items()},
         )
-        self.record = record
-        if source is None:
+        if (record := engine.record) is None:
+            self.notes.append(f"With no {record_path(path).name}, the tolerance is that of TF32.")
+            return
+        if not record.tf32 or record.precision != "fp32":
+            self.precision = record.precision
+        if source := source_of(path, record):
+            self.graph = load_onnx(source)
+        else:
             self.notes.append(f"Layers need {record.onnx}, which is missing or has changed.")
 
     def run(self, feeds: Arrays) -> Arrays:
@@ -43,12 +41,13 @@ class TensorRT(Backend):
         return {n: (x.float() if x.is_floating_point() else x).numpy() for n, x in outputs.items()}
 
     def layer_errors(self, feeds: Arrays, references: Arrays) -> dict[str, float]:
-        assert self.graph is not None
+        graph, record = self.graph, self.engine.record
+        assert graph is not None and record is not None
         probes = {reference_name(name): array for name, array in references.items()}
         try:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "probed.engine")
-                probed = build_probed_engine(self.graph, self.record, feeds, references, path)
+                probed = build_probed_engine(graph, record, feeds, references, path)
                 with Engine(path) as engine:
                     given = {**feeds, **probes}
                     outputs = engine(**{spec.name: given[spec.name] for spec in engine.inputs})
@@ -56,7 +55,7 @@ class TensorRT(Backend):
             self.notes.append(f"No layer was compared, as the probes could not run. {error}")
             return {}
         self.notes.append("Layers were probed in a second engine, in which less is fused.")
-        return dict.fromkeys(references, math.inf) | {
+        return {
             name: largest_error(outputs[figures_name(name)].tolist(), references[name])
             for name in probed
         }

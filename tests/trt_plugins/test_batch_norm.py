@@ -17,11 +17,11 @@ pytestmark = runs_plugins
 
 SHAPES = [
     (8, 16, 8, 8),  # whole vectors in every plane
-    (5, 64, 7, 7),  # vectors that cross planes, and a last group of one row
+    (5, 64, 7, 7),  # vectors that cross planes; rows in pairs, and one left over
     (16, 3, 5, 5),  # vectors that cross samples
     (3, 65, 3, 3),  # an odd size: no vectors
     (6, 5, 3),  # narrow vectors
-    (9, 40),  # a channel in every lane
+    (9, 40),  # a channel in every lane; rows in fours, and one left over
     (8, 1),  # one channel
     (1, 4, 3, 6, 10),
     (65536, 2, 2),

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.export.engine.support import Net, images, trained, write_graph
-from trainops_export import build_engine, export
+from trainops_export import Engine, build_engine, export
+from trainops_export._parity._backend import CannotRunHere
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +38,17 @@ def built(exported, tmp_path_factory):
         return path
 
     return lambda **options: make(exported(**options))
+
+
+@pytest.fixture(scope="session")
+def runs_engines(built):
+    if not torch.cuda.is_available():
+        pytest.skip("executing an engine needs a GPU that TensorRT supports")
+    pytest.importorskip("pycuda")
+    try:
+        Engine(built()).close()
+    except CannotRunHere as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.fixture

@@ -8,23 +8,9 @@ import torch.nn.functional as F
 
 from tests.export.engine.support import builds_engines, images, with_wrong_variance
 from trainops_export import Engine, add_validation_loss, build_engine, export, verify
-from trainops_export._parity._backend import CannotRunHere
 from trainops_export.engine._editions import installed_editions
 
-pytestmark = [
-    pytest.mark.engine,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="executing an engine needs a GPU"),
-    builds_engines,
-]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def supported_gpu(built):
-    try:
-        Engine(built()).close()
-    except CannotRunHere as reason:
-        pytest.skip(str(reason))
-    pytest.importorskip("pycuda")
+pytestmark = [pytest.mark.engine, builds_engines, pytest.mark.usefixtures("runs_engines")]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -56,6 +42,7 @@ def test_any_layout_type_device_and_batch_gives_the_models_output(net, built, tm
         outputs = [engine(given)["output"] for given in inputs]
     for output in outputs:
         torch.testing.assert_close(output, net(x)[: len(output)], rtol=1e-4, atol=1e-5)
+    assert verify(net, path, x).passed
 
 
 def test_the_validation_loss_is_the_training_loss(net, exported, tmp_path):

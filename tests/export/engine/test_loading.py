@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
-from tests.export.engine.support import builds_engines, images, without_gpu
+from tests.export.engine.support import builds_engines, images, only_rtx, without_gpu
 from trainops_export import Engine, ExportError, load_report, verify
+from trainops_export.engine._editions import import_edition
 from trainops_export.engine._record import read_record, record_path, source_of
+from trainops_export.engine._runtime import _runner_class
 
 pytestmark = builds_engines
 
@@ -65,6 +68,12 @@ def test_an_engine_that_cannot_run_here_has_not_passed(net, engine):
     report = verify(net, engine, images(), backend="tensorrt")
     assert (report.status, report.passed) == ("built, not run", False)
     assert "intact" in report.notes[0]
+
+
+@only_rtx
+def test_polygraphy_is_pointed_at_the_engines_edition():
+    runner = sys.modules[_runner_class("tensorrt-rtx").__module__]
+    assert runner.trt.ICudaEngine is import_edition("tensorrt-rtx").ICudaEngine
 
 
 def test_a_changed_onnx_file_is_not_taken_for_the_source(built, exported):
