@@ -1,6 +1,7 @@
 """A shard's logits, one chunk of classes at a time."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from ._stages import wide
 from ._unit_rows import unit_rows
 
-# Matrix products are fastest on whole tiles, and on rows that start at multiples of 16 bytes.
+# Matrix products are fastest on whole tiles. They take five times as long where the number of
+# classes is no multiple of 8, so a wide chunk leaves its ragged end to one of its own.
 _TILE = 256
-_ROW_ALIGNMENT = 8
+_ALIGNMENT = 8
+_WIDE = 4 * _TILE
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,11 @@ class Projection:
     def chunks(self, workspace_bytes: int | None) -> list[slice]:
         """Runs of classes that fit the workspace. The first is the widest."""
         classes, width = len(self.weight), self._chunk_width(workspace_bytes)
-        return [slice(i, min(i + width, classes)) for i in range(0, max(classes, 1), width)]
+        starts = list(range(0, max(classes, 1), width))
+        last = classes - starts[-1]
+        if last % _ALIGNMENT and last > _WIDE:
+            starts.append(classes - last % _TILE)
+        return [slice(*bounds) for bounds in pairwise([*starts, classes])]
 
     def _chunk_width(self, workspace_bytes: int | None) -> int:
         (rows, in_features), dtype = self.features.shape, self.features.dtype
@@ -45,14 +52,14 @@ class Projection:
             width = max(workspace_bytes - gradient_bytes, workspace_bytes // 2) // class_bytes
         if width >= classes:
             return max(classes, 1)
-        return next((width // n * n for n in (_TILE, _ROW_ALIGNMENT) if width >= n), max(width, 1))
+        return next((width // n * n for n in (_TILE, _ALIGNMENT) if width >= n), max(width, 1))
 
     def logits(self, chunk: slice) -> tuple[Tensor, Tensor]:
         """The logits of `chunk`, and the weights that they are the product of."""
         dtype, weight = self.features.dtype, self.weight[chunk]
         weight = unit_rows(weight, dtype) if self.normalise else weight.to(dtype)
-        stride = len(weight) + -len(weight) % _ROW_ALIGNMENT
-        logits = self.features.new_empty((len(self.features), stride))[:, : len(weight)]
+        # With `out`, autocast leaves the product alone, in forward as in backward.
+        logits = self.features.new_empty((len(self.features), len(weight)))
         if self.bias is None:
             torch.mm(self.features, weight.T, out=logits)
         else:

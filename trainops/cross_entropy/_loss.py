@@ -108,7 +108,8 @@ class _ShardedLoss(torch.autograd.Function):
         loss, terms, divisor = _stages.row_losses(
             shards, target, num_classes, ignore_index, weight, label_smoothing, z_loss, reduction
         )
-        ctx.save_for_backward(logits, target, weight, terms, divisor)
+        # Only smoothing's gradient depends on the weights of the other classes.
+        ctx.save_for_backward(logits, target, weight if label_smoothing else None, terms, divisor)
         ctx.class_start, ctx.inplace = class_start, inplace
         return loss
 

@@ -60,26 +60,25 @@ class SparseSGD(torch.optim.Optimizer):
         return loss
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[parameter]
-        if group["momentum"] and not state:
-            state["momentum_buffer"] = torch.zeros_like(parameter)
-        tensors = [parameter, *state.values()]
+        lr, momentum, decay = group["lr"], group["momentum"], group["weight_decay"]
+        if gradient.is_sparse and gradient.sparse_dim() != 1:
+            raise ValueError("SparseSGD needs gradients that are sparse in their rows only.")
+        if momentum and not self.state[parameter]:
+            self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        velocity = self.state[parameter]["momentum_buffer"] if momentum else None
         if not gradient.is_sparse:
-            _descend(group, gradient, *tensors)
+            change = gradient.add(parameter, alpha=decay)
+            if velocity is not None:
+                change = velocity.mul_(momentum).add_(change)
+            parameter.sub_(change, alpha=lr)
             return
-        gradient = gradient.coalesce()
-        rows = tuple(gradient.indices())
-        touched = [tensor[rows] for tensor in tensors]
-        _descend(group, gradient.values(), *touched)
-        for tensor, values in zip(tensors, touched, strict=True):
-            tensor[rows] = values
-
-
-def _descend(
-    group: dict[str, Any], gradient: Tensor, values: Tensor, velocity: Tensor | None = None
-) -> None:
-    if group["weight_decay"]:
-        gradient = gradient.add(values, alpha=group["weight_decay"])
-    if velocity is not None:
-        gradient = torch.add(gradient, velocity, alpha=group["momentum"], out=velocity)
-    values.sub_(gradient, alpha=group["lr"])
+        # Coalescing would wait for the GPU. A row that comes twice is set twice to the same value.
+        rows, gradient = gradient._indices()[0], gradient._values()
+        weights = parameter[rows]
+        if velocity is None:
+            parameter[rows] = weights.mul_(1 - lr * decay)
+            parameter.index_add_(0, rows, gradient, alpha=-lr)
+        else:
+            velocity[rows] = velocity[rows].mul_(momentum).add_(weights, alpha=decay)
+            velocity.index_add_(0, rows, gradient)
+            parameter[rows] = weights.sub_(velocity[rows], alpha=lr)

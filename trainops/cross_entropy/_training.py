@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ._classifier import ShardedClassifier
+from ._loss import stack_ranks
+from ._stages import wide
 
 
 def heads_of(model: nn.Module) -> list[ShardedClassifier]:
@@ -42,23 +43,20 @@ def clip_grad_norm_(
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise TypeError("pass the model or a list of modules: parameters do not show their shards.")
     model = nn.ModuleList(modules)
-    gradients = {p: _values(p) for p in model.parameters() if p.grad is not None}
-    replicated, norms = dict(gradients), []
+    others = {p: _values(p) for p in model.parameters() if p.grad is not None}
+    parts, norms = [], []
     for head in heads_of(model):
-        own = [replicated.pop(p) for p in head.parameters() if p in replicated]
-        norm = _norm(own, norm_type).to(head.weight.device, torch.float64)
-        if (group := head._checked_group()) is not None:
-            shards = norm.new_zeros(group.size())
-            shards[group.rank()] = norm
-            dist.all_reduce(shards, group=group)
-            norm = torch.linalg.vector_norm(shards, norm_type)
-        norms.append(norm)
-    if replicated:
-        norms.append(_norm(replicated.values(), norm_type).double())
+        parts.append([others.pop(p) for p in head.parameters() if p in others])
+        norm = _norm(parts[-1], norm_type).to(head.weight.device, wide(head.weight.dtype))
+        norms.append(_norm([stack_ranks(norm, head._checked_group())], norm_type))
+    if others:
+        parts.append(list(others.values()))
+        norms.append(_norm(parts[-1], norm_type))
     total = _norm(norms, norm_type)
-    factor = (max_norm / (total + 1e-6)).clamp(max=1)
-    if gradients and max_norm != math.inf:
-        torch._foreach_mul_(list(gradients.values()), factor)
+    if max_norm != math.inf:
+        factor = (max_norm / (total + 1e-6)).clamp(max=1)
+        for gradients in filter(None, parts):
+            torch._foreach_mul_(gradients, factor)
     return total
 
 
@@ -71,4 +69,5 @@ def _values(parameter: Tensor) -> Tensor:
 
 
 def _norm(tensors: Iterable[Tensor], norm_type: float) -> Tensor:
-    return nn.utils.get_total_norm([tensor for tensor in tensors if tensor.numel()], norm_type)
+    norm = nn.utils.get_total_norm([tensor for tensor in tensors if tensor.numel()], norm_type)
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # under FSDP

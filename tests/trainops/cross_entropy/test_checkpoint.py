@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainops.cross_entropy import (
     ShardedClassifier,
     SparseSGD,
+    clip_grad_norm_,
     exclude_from_ddp,
     load_checkpoint,
     save_checkpoint,
@@ -47,6 +48,7 @@ def train(device, steps, classes=7, load=None, save=None, fsdp=False):
         batch = torch.randn(8, 5).double(), torch.randint(classes, (8,))
         rank, size = place()
         wrapped(*(part[rank::size].to(device) for part in batch)).backward()
+        clip_grad_norm_(wrapped, 0.1)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -80,6 +82,24 @@ def test_torchs_own_reader_sees_the_documented_keys_and_a_whole_head(ranks, tmp_
     assert whole["model"].keys() == Model(bias=True).state_dict().keys()
     assert whole["model"]["head.weight"].tolist() == weight
     assert whole["optimizers"]["1"]["state"]["0"]["exp_avg"].shape == (7, 4)
+
+
+def test_version_one_written_by_hand_still_loads(tmp_path):
+    weight, momentum = torch.randn(2, 3, 2)
+    groups = [{"lr": 0.5, "momentum": 0.9, "weight_decay": 0.0, "params": [0]}]
+    stored = {
+        "trainops_checkpoint_version": torch.tensor(1),
+        "model.weight": weight,
+        "optimizers.0.state.0.momentum_buffer": momentum,
+        "optimizers.0.param_groups": (groups,),
+        "extra": ("note",),
+    }
+    dcp.save(stored, checkpoint_id=tmp_path)
+    head = ShardedClassifier(2, 3)
+    optimizer = SparseSGD(head.parameters(), lr=0.1)
+    assert load_checkpoint(tmp_path, head, optimizer) == "note"
+    assert torch.equal(head.weight, weight) and optimizer.param_groups[0]["lr"] == 0.5
+    assert torch.equal(optimizer.state[head.weight]["momentum_buffer"], momentum)
 
 
 def load_as_eight_classes(directory):

@@ -44,9 +44,9 @@ def check_step(device, batches, classes, dtype=torch.float64, autocast=None, wid
 @given(
     rows=st.integers(1, 20),
     classes=st.sampled_from([2, 9, 300, 1501]),
-    width=st.sampled_from([3, 16, 130]),
+    width=st.sampled_from([3, 16, 130, 520]),
     kind=st.sampled_from(KINDS),
-    max_workspace_bytes=st.sampled_from([None, 20_000, 200_000]),
+    max_workspace_bytes=st.sampled_from([None, 50_000, 500_000]),
     label_smoothing=st.sampled_from([0.0, 0.1]),
     z_loss=st.sampled_from([0.0, 0.01]),
     ignore_index=st.sampled_from([-100, 1]),
@@ -84,9 +84,9 @@ def test_ranks_equal_one_process(ranks_on_device, device, batches, classes):
     ids=str,
 )
 def test_low_precision(device, dtype, autocast):
-    for kind, workspace, width in itertools.product(KINDS, [None, 30_000], [64, 67]):
+    for kind, workspace, width in itertools.product(KINDS, [None, 90_000], [67, 64, 1096]):
         check_step(
-            device, [32], 1003, dtype, autocast, width, max_workspace_bytes=workspace, **kind
+            device, [32], 1043, dtype, autocast, width, max_workspace_bytes=workspace, **kind
         )
 
 

@@ -368,6 +368,17 @@ def test_a_label_out_of_range_trips_a_device_assertion(label):
     assert "a label is outside [0, num_classes)" in result.stdout + result.stderr
 
 
+@pytest.mark.gpu
+def test_without_a_compiler_the_gpu_runs_plain_torch(tmp_path):
+    program = f"from {__name__} import every_option; every_option('cuda', 300)"
+    settings = {"CUDA_HOME": tmp_path, "TRAINOPS_CACHE_DIR": tmp_path, "TRAINOPS_REQUIRE_CUDA": "0"}
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert result.returncode == os.EX_OK, result.stderr
+    assert result.stderr.count("runs cross_entropy in plain torch") == 1
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

@@ -68,7 +68,7 @@ def test_negatives_are_drawn_evenly_and_evaluation_uses_every_class(device):
     assert relative_error(head.eval()(features, target), expected) < 1e-5
 
 
-@pytest.mark.parametrize(("momentum", "weight_decay"), [(0.0, 0.0), (0.9, 0.1)])
+@pytest.mark.parametrize(("momentum", "weight_decay"), [(0.0, 0.0), (0.0, 0.1), (0.9, 0.1)])
 def test_sparse_sgd_is_torchs_sgd_on_the_steps_that_touch_a_row(device, momentum, weight_decay):
     options = {"lr": 0.1, "momentum": momentum, "weight_decay": weight_decay}
     weight = torch.randn(4, 3, device=device, dtype=torch.float64, requires_grad=True)

@@ -17,8 +17,8 @@ struct Statistics {
   W peak;
   W exp_sum;  // of exp(logit - peak)
   W target_logit;
-  W owners;     // how many of these classes are the target
-  W logit_sum;  // for smoothing, of class weight * logit
+  W owners;      // how many of these classes are the target
+  W logit_sum;   // for smoothing, of class weight * logit
   W class_mass;  // for smoothing, the sum of the class weights
 };
 

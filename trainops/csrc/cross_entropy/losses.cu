@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kThreads)
   W loss = hard * (peak - logit + log_total), smoothing = 0, soft = 0;
   if (objective.label_smoothing != 0) {
     // With sampled classes the mass is their number, and less than num_classes.
-    smoothing = W(objective.label_smoothing) / (class_weight ? objective.num_classes : all.class_mass);
+    const W classes = class_weight ? W(objective.num_classes) : all.class_mass;
+    smoothing = W(objective.label_smoothing) / classes;
     loss += smoothing * (all.class_mass * log_sum_exp - all.logit_sum - weight * logit);
     soft += smoothing * all.class_mass;
   }
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename W>
 __global__ void __launch_bounds__(kReduceThreads)
-    reduce_kernel(const W* losses, const W* weights, int64_t rows, bool mean, W* total, W* divisor) {
+    reduce_kernel(const W* losses, const W* weights, int64_t rows, bool mean, W* total,
+                  W* divisor) {
   __shared__ double2 of_warp[kWarp];
   double loss = 0, weight = 0;
 #pragma unroll 8

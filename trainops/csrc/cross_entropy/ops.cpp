@@ -46,7 +46,8 @@ const void* checked(const char* name, const OptionalTensor& tensor, at::TensorOp
 }
 
 const int64_t* labels(const Tensor& target, const Tensor& like, int64_t rows) {
-  return static_cast<const int64_t*>(checked("target", target, like.options().dtype(at::kLong), rows));
+  const auto options = like.options().dtype(at::kLong);
+  return static_cast<const int64_t*>(checked("target", target, options, rows));
 }
 
 bool has_adjacent_columns(const Tensor& tensor) {
@@ -73,9 +74,8 @@ Matrix matrix_of(const Tensor& tensor) {
 }
 
 Tensor row_statistics_op(const Tensor& logits, const Tensor& target, int64_t class_start,
-                         std::optional<int64_t> ignore_index,
-                         const OptionalTensor& class_weight, bool smoothing,
-                         const OptionalTensor& previous) {
+                         std::optional<int64_t> ignore_index, const OptionalTensor& class_weight,
+                         bool smoothing, const OptionalTensor& previous) {
   const c10::cuda::CUDAGuard guard(logits.device());
   const Shard shard = shard_of(logits, target, class_start, class_weight);
   Tensor merged = at::empty({shard.rows, kStatisticsColumns}, wide(logits));
