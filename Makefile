@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-gpu test-engines benchmark
+.PHONY: demo test lint test-gpu sanitize test-engines benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 samples/digits.py
@@ -16,6 +16,11 @@ lint: .venv/dev-installed
 
 test-gpu: .venv/dev-installed
 	$(BIN)/pytest -m gpu
+
+sanitize: .venv/dev-installed
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
+		--tool $$tool --kernel-name kns=trainops --error-exitcode 1 \
+		$(BIN)/python -m pytest -m sanitize || exit; done
 
 test-engines: .venv/dev-installed
 	$(BIN)/pytest -m engine

@@ -19,12 +19,13 @@ def nccl_group() -> dist.ProcessGroup:
         os.environ["TRAINOPS_REQUIRE_CUDA"] = "1"
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
+        store: dist.Store = dist.HashStore()
+        rank, size = 0, 1
         if "RANK" in os.environ:
-            dist.init_process_group("nccl", device_id=device)
-        else:
-            dist.init_process_group(
-                "nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device
-            )
+            store, rank, size = next(dist.rendezvous("env://"))
+        # Benchmarks that follow each other under one torchrun share its store.
+        store = dist.PrefixStore(os.environ.get("TRAINOPS_BENCHMARK", "benchmark"), store)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
 

@@ -101,7 +101,7 @@ def run() -> list[Table]:
     )
     for workload in WORKLOADS:
         steps = {k: training_step(workload, m, m) for k, m in variants(workload, group).items()}
-        eager.rows.append(row(str(workload), wall_times(steps, rounds=9)))
+        eager.rows.append(row(str(workload), wall_times(steps, rounds=7, repeats=10)))
         replays = {name: graphed(step) for name, step in steps.items()}
         graphs.rows.append(row(str(workload), wall_times(replays, rounds=3)))
     return [eager, graphs]

@@ -44,7 +44,7 @@ def available(library: str) -> bool:
 
 def _load_or_warn(library: str) -> bool:
     try:
-        _load(build(library))
+        load(build(library))
     except ExtensionError as error:
         if os.environ.get("TRAINOPS_REQUIRE_CUDA") == "1":
             raise
@@ -58,7 +58,7 @@ def _load_or_warn(library: str) -> bool:
     return True
 
 
-def _load(path: Path) -> None:
+def load(path: Path) -> None:
     try:
         torch.ops.load_library(str(path))
     except OSError as error:

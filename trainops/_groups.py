@@ -16,9 +16,8 @@ def resolve(group: ProcessGroup | None) -> ProcessGroup | None:
                 "Give each rank the subgroup that contains it."
             )
         return group
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        return dist.group.WORLD
-    return None
+    world = dist.group.WORLD if dist.is_initialized() else None
+    return world if world is not None and world.size() > 1 else None
 
 
 def by_name(name: str) -> ProcessGroup:
@@ -58,7 +57,7 @@ class GroupHandle:
         return self._group
 
     def resolve(self) -> ProcessGroup | None:
-        return resolve(self.get())
+        return resolve(self.get()) if self._group is None else self._group
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GroupHandle":
         return self

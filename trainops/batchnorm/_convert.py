@@ -20,7 +20,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _TORCH_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _TIMM_LAYERS = ("BatchNormAct2d", "SyncBatchNormAct")
-_NORM_AFTER = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
+_NORM_AFTER: dict[type, type[nn.Module]] = {
+    nn.Conv1d: nn.BatchNorm1d,
+    nn.Conv2d: nn.BatchNorm2d,
+    nn.Conv3d: nn.BatchNorm3d,
+}
 _OPTIONS = ("activation", "negative_slope", "fix_gamma", "use_global_stats")
 
 
@@ -83,7 +87,7 @@ def revert_sync_batchnorm(model: Model) -> Model:
                 del state[name]
         if issubclass(origin, nn.SyncBatchNorm):
             state["process_group"] = group.get()
-        layer.__class__ = origin
+        layer.__class__ = origin  # type: ignore[assignment]
     return model
 
 

@@ -1,13 +1,30 @@
 """TRAINOPS_DEBUG=1: before each exchange, checks that all ranks have reached the same layer."""
 
 import inspect
+import os
+from collections.abc import Callable
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
+enabled = False
 
-def describe(layer: nn.Module, number: int) -> str:
+
+def read_setting() -> None:
+    """Runs on import and whenever a layer is made: the environment is too slow for every call."""
+    global enabled
+    enabled = os.environ.get("TRAINOPS_DEBUG") == "1"
+
+
+def check_forward(layer: nn.Module, number: int, group: ProcessGroup) -> Callable[[object], None]:
+    """Returns the gradient hook that checks backward."""
+    place = _describe(layer, number)
+    _check_ranks_agree(f"the forward of {place}", group)
+    return lambda _: _check_ranks_agree(f"the backward of {place}", group)
+
+
+def _describe(layer: nn.Module, number: int) -> str:
     """The layer's name in the outermost module that is running it, or else its `number`."""
     label = f"SyncBN number {number} of this process"
     frame = inspect.currentframe()
@@ -18,7 +35,7 @@ def describe(layer: nn.Module, number: int) -> str:
     return f"{label} ({layer.num_features} channels)"
 
 
-def check_ranks_agree(place: str, group: ProcessGroup) -> None:
+def _check_ranks_agree(place: str, group: ProcessGroup) -> None:
     places = [""] * group.size()
     dist.all_gather_object(places, place, group=group)
     if len(set(places)) > 1:
@@ -28,3 +45,6 @@ def check_ranks_agree(place: str, group: ProcessGroup) -> None:
             f"the ranks have reached different SyncBN layers: {listing}. Every rank must run the "
             "same layers in the same order; give a rank with no data an empty batch."
         )
+
+
+read_setting()

@@ -44,12 +44,11 @@ def autograd_context() -> object:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook that is not ours would see the module's input or output."""
-    ours = 1 if SCOPE in module.__dict__ else 0
-    return (
-        len(module._forward_hooks) > ours
-        or len(module._forward_pre_hooks) > ours
-        or len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
-    )
+    if module._forward_hooks or module._forward_pre_hooks:
+        ours = 2 if SCOPE in module.__dict__ else 0
+        if len(module._forward_hooks) + len(module._forward_pre_hooks) > ours:
+            return True
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 class Call:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._nccl import exchange_handle
+from ._nccl import exchange_handle, sync_bn_op
 from ._settings import Settings, is_untraced, wide
 from ._stages import activate
 
@@ -14,9 +14,7 @@ def evaluate(
 ) -> Tensor:
     """With the given statistics, or without them with this batch's own."""
     if mean is not None and is_untraced(x) and (handle := exchange_handle(None, x)) is not None:
-        return torch.ops._trainops_batchnorm.sync_bn.default(
-            x, residual, mean, var, None, None, *settings, False, handle
-        )
+        return sync_bn_op()(x, residual, mean, var, None, None, *settings, False, handle)
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return _standard_ops(x, residual, mean, var, settings)
     # Like the kernels: one rounding, and the layout of x.

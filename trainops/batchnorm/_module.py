@@ -1,7 +1,6 @@
 """The SyncBN layer: its options, and the choice of a path for each call."""
 
 import itertools
-import os
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from .._groups import GroupHandle
 from . import _debug, _ops, _passes, _replicas
 from ._deferred import Call, Deferred, autograd_context, has_hooks, materialise
 from ._evaluate import evaluate
-from ._nccl import exchange_handle
+from ._nccl import exchange_handle, sync_bn_op
 from ._settings import (
     RELU,
     SILU,
@@ -99,6 +98,7 @@ class SyncBN(_BatchNorm):
         self.fix_gamma = fix_gamma
         self.use_global_stats = use_global_stats
         self._number = next(_numbers)
+        _debug.read_setting()
         if fix_gamma and self.weight is not None:
             self.weight.requires_grad_(False)
 
@@ -125,17 +125,23 @@ class SyncBN(_BatchNorm):
 
     def _may_defer(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling():
-            return self.training and not torch.compiler.is_exporting() and not has_hooks(self)
+            # torch 2.11's is_exporting() is also true under torch.compile.
+            return self.training and not torch.compiler._is_exporting_flag and not has_hooks(self)
         return self._armed == autograd_context() and (self.training or x.is_cuda)
 
     def _normalise(
         self, x: Tensor, residual: Tensor | None, activation: Activation, update: bool = True
     ) -> Tensor:
+        # Small batches are bound by the host, so this method avoids what is slow in Python,
+        # above all Module.__getattr__.
         check_input(x, self.num_features)
-        weight = None if self.fix_gamma else self.weight
-        settings = Settings(weight, self.bias, self.eps, *activation)
+        try:
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # replicas and wrappers keep them elsewhere
+            weight, bias = self.weight, self.bias
+        settings = (None if self.fix_gamma else weight, bias, self.eps, *activation)
         if not self.training or self.use_global_stats:
-            return evaluate(x, residual, self.running_mean, self.running_var, settings)
+            return evaluate(x, residual, self.running_mean, self.running_var, Settings(*settings))
 
         eager = not torch.compiler.is_compiling()
         group = self._group.resolve() if self.sync else None
@@ -143,31 +149,29 @@ class SyncBN(_BatchNorm):
         repeating = eager and torch._C._current_graph_task_id() != -1
         update = update and self.track_running_stats and not repeating
         if self._team is not None and self.sync:
-            return self._normalise_replica(
-                _passes.ForwardPart(x, residual, settings), group, update
-            )
+            part = _passes.ForwardPart(x, residual, Settings(*settings))
+            return self._normalise_replica(part, group, update)
 
-        place = None
-        if group is not None and eager and os.environ.get("TRAINOPS_DEBUG") == "1":
-            place = _debug.describe(self, self._number)
-            _debug.check_ranks_agree(f"the forward of {place}", group)
-        buffers = self._running() if update else (None, None, None, None)
+        check_backward = None
+        if _debug.enabled and eager and group is not None:
+            check_backward = _debug.check_forward(self, self._number, group)
+        running = self._running() if update else (None, None, None, None)
         if is_untraced(x) and (handle := exchange_handle(group, x)) is not None:
             if x.numel() == self.num_features and (group is None or group.size() == 1):
                 check_count(1)
-            y = torch.ops._trainops_batchnorm.sync_bn.default(
-                x, residual, *buffers, *settings, True, handle
-            )
+            y = sync_bn_op()(x, residual, *running, *settings, True, handle)
         else:
             name = None if group is None else group.group_name
             y, moments = _ops.batch_norm(x, residual, *settings, name)
-            update_running(moments, *buffers)
-        if place and group is not None and y.requires_grad:
-            y.register_hook(lambda _: _debug.check_ranks_agree(f"the backward of {place}", group))
+            update_running(moments, *running)
+        if check_backward and y.requires_grad:
+            y.register_hook(check_backward)
         return y
 
     def _running(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, float | None]:
-        return self.running_mean, self.running_var, self.num_batches_tracked, self.momentum
+        buffers = self._buffers
+        mean, var = buffers["running_mean"], buffers["running_var"]
+        return mean, var, buffers["num_batches_tracked"], self.momentum
 
     def _normalise_replica(
         self, part: _passes.ForwardPart, group: ProcessGroup | None, update: bool

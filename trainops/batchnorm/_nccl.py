@@ -3,9 +3,11 @@
 The communicator and the timeout are private to torch, and this is the only place that reads them.
 """
 
+import functools
 import os
 import warnings
-from weakref import WeakKeyDictionary
+import weakref
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -15,7 +17,14 @@ from .. import _extension
 
 NO_EXCHANGE = 0
 
-_handles: WeakKeyDictionary[ProcessGroup, dict[int, int | None]] = WeakKeyDictionary()
+# By the group's id and the device. A WeakKeyDictionary is several times slower to read.
+_handles: dict[tuple[int, int], int | None] = {}
+
+
+@functools.cache
+def sync_bn_op() -> Callable[..., torch.Tensor]:
+    """The extension's op with the C++ autograd node, without the Python wrapper around it."""
+    return torch.ops._trainops_batchnorm.sync_bn.default._op
 
 
 def exchange_handle(group: ProcessGroup | None, x: torch.Tensor) -> int | None:
@@ -28,11 +37,11 @@ def exchange_handle(group: ProcessGroup | None, x: torch.Tensor) -> int | None:
         raise RuntimeError(
             "SyncBN's process group has been destroyed. Set its process_group to a live one."
         )
-    try:
-        return _handles[group][x.get_device()]
-    except KeyError:
-        handle = _handles.setdefault(group, {})[x.get_device()] = _open(group, x.device)
-        return handle
+    key = id(group), x.get_device()
+    if key not in _handles:
+        _handles[key] = _open(group, x.device)
+        weakref.finalize(group, _handles.pop, key)
+    return _handles[key]
 
 
 def _open(group: ProcessGroup, device: torch.device) -> int | None:

@@ -82,7 +82,7 @@ class _Collector:
             self.group = _groups.resolve(layer.process_group)
 
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else kwargs.get("x", kwargs.get("input"))
+        x = args[0] if args else kwargs["x" if "x" in kwargs else "input"]
         row = stages_for(x).collect_moments(x if self.counts_input else x[:0])
         self.total = merge_moments(torch.stack([self.total, row]))
         self.assign(*mean_and_variance(_over_ranks(row, self.group)))

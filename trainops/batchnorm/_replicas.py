@@ -91,7 +91,7 @@ _latest_teams: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Team]] = weakref
 def enlist(original: nn.Module, replica: nn.Module) -> tuple[Team, int]:
     """The team of a new replica, and its place in it."""
     latest = _latest_teams.get(original)
-    team = latest and latest()
+    team = latest() if latest else None
     if team is None or not team.is_forming():
         team = Team(original)
         _latest_teams[original] = weakref.ref(team)

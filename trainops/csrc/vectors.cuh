@@ -47,7 +47,12 @@ __device__ inline Vector<T, N> load(const T* from) {
 
 template <int N, typename T>
 __device__ inline void store(T* to, const Vector<T, N>& value) {
-  *reinterpret_cast<Vector<T, N>*>(to) = value;
+  if constexpr (sizeof(value) == sizeof(uint4)) {
+    // nvcc sometimes splits a plain assignment of halves into four stores, which is 20% slower.
+    __stwb(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4&>(value));
+  } else {
+    *reinterpret_cast<Vector<T, N>*>(to) = value;
+  }
 }
 
 }  // namespace trainops

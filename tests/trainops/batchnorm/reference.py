@@ -192,7 +192,9 @@ def _reference_step(case, layer, x, residual, dy):
     x, residual = (tensor.detach().double().requires_grad_() for tensor in (x, residual))
     flat = x.reshape(*case.shape[:2], -1)
     z = plain(flat).view(case.shape)
-    y = ACTIVATIONS[case.activation](z + residual if case.residual else z)
+    z = z + residual if case.residual else z
+    dy[z.abs() < 1e-5] = 0  # at the kink, rounding decides between two right derivatives
+    y = ACTIVATIONS[case.activation](z)
     y.backward(dy.double())
     return {
         "y": y,

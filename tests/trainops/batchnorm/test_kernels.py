@@ -23,6 +23,7 @@ TILINGS = [
 ]
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize(("shape", "layout"), TILINGS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_every_tiling(shape, layout, dtype):
@@ -65,6 +66,7 @@ def test_repeated_runs_give_the_same_bits(shape, layout):
         torch.testing.assert_close(step(), first, rtol=0, atol=0)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("ranks", [2, 16, 17, 512])
 def test_merges_many_ranks(ranks):
     assert _extension.available("batchnorm")

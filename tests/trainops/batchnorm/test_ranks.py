@@ -170,8 +170,8 @@ class _TwoBranches(nn.Module):
 
 
 def _different_layers(device):
-    model, x = _TwoBranches().to(device), torch.randn(4, 3, device=device)
     os.environ["TRAINOPS_DEBUG"] = "1"
+    model, x = _TwoBranches().to(device), torch.randn(4, 3, device=device)
     try:
         model(x, True).sum().backward()
         with pytest.raises(RuntimeError, match=r"rank 0 is in .*'left'.*rank 1 is in .*'right'"):

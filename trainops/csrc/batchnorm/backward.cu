@@ -14,7 +14,7 @@ struct MergeSums {
 template <typename T, int V, bool kSilu, bool kGated>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_gradient_sums_kernel(const Tiling t, const Layer layer, const GradientSumsData data,
-                                 Workspace workspace) {
+                                 Workspace* workspace) {
   using A = Wide<T>;
   struct Inputs {
     Fetched<T, V> x, dy, gate;
@@ -27,12 +27,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   double inverse_deviation, rounding;
   walk.template run<(kLoadsInFlight + 1) / (2 + kGated)>(
       [&](int64_t at) {
-        if constexpr (kGated) {
-          return Inputs{fetch<T, V>(data.x, at), fetch_last<T, V>(data.dy, at),
-                        fetch_last<T, V>(data.gate, at)};
-        } else {
-          return Inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)};
-        }
+        Inputs inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)};
+        if constexpr (kGated) inputs.gate = fetch<T, V>(data.gate, at);
+        return inputs;
       },
       [&] {
         if (const int64_t own = walk.own_channel(); own >= 0) {
@@ -91,13 +88,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Fetched<T, V> x, dy;
   };
   __shared__ GradientTerms<A> shared[kMostTileChannels];
+  sign(data.receipt);
   Walk<V, true> walk(t);
   const A slope = A(layer.activation.slope);
   GradientTerms<A> terms[V];
   walk.template run<kLoadsInFlight / 2>(
-      [&](int64_t at) {
-        return Inputs{fetch_last<T, V>(data.x, at), fetch_last<T, V>(data.dy, at)};
-      },
+      [&](int64_t at) { return Inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)}; },
       [&] {
         if (const int64_t own = walk.own_channel(); own >= 0) {
           shared[threadIdx.x] = gradient_terms<A>(layer, data, t.channels, own);
@@ -123,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 }  // namespace
 
 void collect_gradient_sums(const Problem& problem, const Layer& layer, const GradientSumsData& data,
-                           Workspace workspace) {
+                           Workspace* workspace) {
   const Tiling t = plan(problem, kReduction);
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);

@@ -30,6 +30,10 @@ __device__ inline void write(PerChannel values, int64_t channel, double value) {
   }
 }
 
+__device__ inline void sign(int* receipt) {
+  if (receipt && blockIdx.x == 0 && threadIdx.x == 0) *receipt = 1;
+}
+
 // One channel's entries in a row of statistics (see stages.h).
 struct Entry {
   double count, first, second;

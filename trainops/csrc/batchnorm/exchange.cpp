@@ -1,7 +1,6 @@
 #include "exchange.h"
 
 #include <c10/cuda/CUDAException.h>
-#include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
 
 #include <cstdio>
@@ -13,6 +12,8 @@ namespace {
 
 // From nccl.h, whose values have been the same since NCCL 2.14.
 constexpr int kSuccess = 0, kInProgress = 7, kFloat64 = 8, kSum = 0;
+
+constexpr int kReceipts = 4096;  // more than the launches that CUDA queues
 
 // The copy of NCCL that torch loaded: a communicator means nothing to any other.
 struct Nccl {
@@ -47,60 +48,47 @@ int64_t Exchange::open(int64_t communicator, int64_t rank, int64_t size, double 
 
 Exchange::Exchange(void* communicator, int rank, int size, double timeout_seconds)
     : rank(rank), size(size), communicator_(communicator), timeout_(timeout_seconds) {
-  C10_CUDA_CHECK(cudaEventCreateWithFlags(&latest_, cudaEventDisableTiming));
-  int device;
-  C10_CUDA_CHECK(cudaGetDevice(&device));
-  std::thread([this, device] {
-    cudaSetDevice(device);
-    // Otherwise a query from here would spoil a graph capture in another thread.
-    auto mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    watch();
-  }).detach();
+  C10_CUDA_CHECK(cudaMallocHost(&receipts_, kReceipts * sizeof(int)));
+  std::thread([this] { watch(); }).detach();
 }
 
 void Exchange::all_gather(double* rows, int64_t length, cudaStream_t stream) {
-  issue(stream, [&] {
+  issue([&] {
     return nccl().all_gather(rows + rank * length, rows, length, kFloat64, communicator_, stream);
   });
 }
 
 void Exchange::all_reduce(double* row, int64_t length, cudaStream_t stream) {
-  issue(stream,
-        [&] { return nccl().all_reduce(row, row, length, kFloat64, kSum, communicator_, stream); });
+  issue([&] { return nccl().all_reduce(row, row, length, kFloat64, kSum, communicator_, stream); });
 }
 
 template <typename Call>
-void Exchange::issue(cudaStream_t stream, Call call) {
+void Exchange::issue(Call call) {
   issued_at_ = Clock::now();
   issuing_ = true;
-  const auto done = c10::make_scope_exit([this] { issuing_ = false; });
   int status = call();
   while (status == kInProgress) {  // a non-blocking communicator is still connecting
     if (const int failure = nccl().state(communicator_, &status)) status = failure;
   }
+  issuing_ = false;
   TORCH_CHECK(status == kSuccess, "SyncBN could not exchange statistics on rank ", rank, ": ",
               nccl().describe(status), ". Another rank may have died; NCCL_DEBUG=WARN shows more.");
-  cudaStreamCaptureStatus capture;
-  C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &capture));
-  if (capture == cudaStreamCaptureStatusNone) {
-    C10_CUDA_CHECK(cudaEventRecord(latest_, stream));
-    unconfirmed_ = true;
-  }
 }
 
-// torch's watchdog does not see our collectives. A stuck one soon stops the host from issuing more,
-// so it is enough to watch the latest. Like torch's, this ends the process: the main thread is by
-// then blocked inside CUDA, where no exception can reach it.
+int* Exchange::blank_receipt() {
+  int* receipt = receipts_ + receipts_taken_++ % kReceipts;
+  *receipt = 0;
+  return receipt;
+}
+
+// A stuck collective soon stops the host from issuing more, so it is enough to watch the latest.
+// Like torch's watchdog, this ends the process: the main thread is by then blocked inside CUDA,
+// where no exception can reach it.
 void Exchange::watch() {
-  const auto overdue = [this] { return Clock::now() - issued_at_.load() > timeout_; };
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds(250))) {
-    if (!overdue()) continue;
-    const bool stuck =
-        issuing_ || (unconfirmed_.exchange(false) && cudaEventQuery(latest_) == cudaErrorNotReady);
-    if (!overdue()) {
-      unconfirmed_ = true;  // a new collective came in between
-    } else if (stuck) {
+    const volatile int* receipt = awaited_;
+    const bool unfinished = issuing_ || (receipt && *receipt == 0);
+    if (unfinished && Clock::now() - issued_at_.load() > timeout_) {
       std::fprintf(stderr,
                    "trainops: rank %d of %d waited over %.0f s (the process group's timeout) for "
                    "SyncBN's exchange. Another rank has died or runs other layers; "

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <string>
 
 namespace trainops::batchnorm {
 
@@ -22,6 +21,12 @@ class Exchange {
   void all_gather(double* rows, int64_t length, cudaStream_t stream);
   void all_reduce(double* row, int64_t length, cudaStream_t stream);
 
+  // torch's watchdog does not see these collectives, so we keep our own. The kernel that follows
+  // one sets a receipt in host memory, which is free, while recording an event is as slow as a
+  // launch. Take a blank receipt for that kernel, and once it is launched, await it.
+  int* blank_receipt();
+  void await(const int* receipt) { awaited_ = receipt; }
+
   const int rank, size;
 
  private:
@@ -29,13 +34,15 @@ class Exchange {
 
   Exchange(void* communicator, int rank, int size, double timeout_seconds);
   template <typename Call>
-  void issue(cudaStream_t stream, Call call);
+  void issue(Call call);
   void watch();
 
   void* const communicator_;
   const std::chrono::duration<double> timeout_;
-  cudaEvent_t latest_;
-  std::atomic<bool> issuing_{false}, unconfirmed_{false};
+  int* receipts_;
+  std::atomic<unsigned> receipts_taken_{0};
+  std::atomic<const volatile int*> awaited_{nullptr};
+  std::atomic<bool> issuing_{false};
   std::atomic<Clock::time_point> issued_at_{};
 };
 

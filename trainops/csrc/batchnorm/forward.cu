@@ -22,7 +22,7 @@ struct MergeMoments {
 
 template <typename T, int V>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    collect_moments_kernel(const Tiling t, const T* x, Workspace workspace, double* moments) {
+    collect_moments_kernel(const Tiling t, const T* x, Workspace* workspace, double* moments) {
   using A = Wide<T>;
   Walk<V, false> walk(t);
   // A thread sums deviations from its own first value, and means are merged as offsets from the
@@ -124,6 +124,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Fetched<T, V> x, residual;
   };
   __shared__ Affine<A> shared[kMostTileChannels];
+  sign(data.receipt);
   Walk<V, true> walk(t);
   const int64_t own = walk.own_channel();
   const A slope = A(layer.activation.slope);
@@ -131,8 +132,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   Entry moments;
   walk.template run<kLoadsInFlight / (1 + kResidual)>(
       [&](int64_t at) {
-        Inputs inputs{fetch_last<T, V>(data.x, at)};
-        if constexpr (kResidual) inputs.residual = fetch_last<T, V>(data.residual, at);
+        Inputs inputs{fetch<T, V>(data.x, at)};
+        if constexpr (kResidual) inputs.residual = fetch<T, V>(data.residual, at);
         return inputs;
       },
       [&] {
@@ -164,14 +165,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
 }  // namespace
 
-size_t partial_bytes(const Problem& problem) {
-  const Tiling t = plan(problem, kReduction);
-  const size_t each =
-      problem.dtype == Dtype::kDouble ? sizeof(Partial<double>) : sizeof(Partial<float>);
-  return t.splits == 1 ? 0 : each * t.tiles * t.splits * t.tile_channels;
-}
-
-void collect_moments(const Problem& problem, const void* x, Workspace workspace, double* moments) {
+void collect_moments(const Problem& problem, const void* x, Workspace* workspace, double* moments) {
   const Tiling t = plan(problem, kReduction);
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);

@@ -1,5 +1,6 @@
-// The ops that Python calls, and the autograd node that keeps Python out of a training step.
-#include <torch/csrc/autograd/custom_function.h>
+// The ops that Python calls, and the autograd node that keeps Python out of backward.
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
 
 #include "tensors.h"
@@ -8,103 +9,137 @@ namespace trainops::batchnorm {
 namespace {
 
 using Optional = std::optional<Tensor>;
-using torch::autograd::AutogradContext;
+using torch::autograd::Node;
+using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
-Tensor unwrap(const Optional& tensor) { return tensor.value_or(Tensor()); }
+const Tensor& unwrap(const Optional& tensor) {
+  static const Tensor absent;
+  return tensor ? *tensor : absent;
+}
 
 Settings settings_of(const Optional& weight, const Optional& bias, double eps, bool silu,
                      double slope) {
   return {unwrap(weight), unwrap(bias), eps, {silu, slope}};
 }
 
-// What a call needs besides its differentiable inputs.
-struct Call {
-  Buffers buffers;
+// A plain node, like those of torch's own ops: torch::autograd::Function costs more host time.
+// Its edges are x, residual, weight and bias.
+struct SyncBNBackward : Node {
+  SavedVariable x, gate, weight, bias;
+  Tensor moments;
   double eps;
   Activation activation;
   bool batch_statistics;
-  int64_t exchange;
-};
+  Exchange* exchange;
 
-struct SyncBN : torch::autograd::Function<SyncBN> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Optional& residual,
-                        const Optional& weight, const Optional& bias, const Call& call) {
-    const Settings settings{unwrap(weight), unwrap(bias), call.eps, call.activation};
-    auto [y, moments] = forward_pass(x, unwrap(residual), settings, call.buffers,
-                                     call.batch_statistics, Exchange::from_handle(call.exchange));
-    const auto [silu, slope] = call.activation;
-    const Tensor gate = !residual ? Tensor() : silu ? *residual : slope != 1 ? y : Tensor();
-    ctx->save_for_backward({x, gate, moments, settings.weight, settings.bias});
-    // One entry, since each costs a string and a hash.
-    ctx->saved_data["call"] = c10::ivalue::Tuple::create(call.eps, silu, slope, call.batch_statistics,
-                                                         call.exchange, residual.has_value());
-    return y;
-  }
+  std::string name() const override { return "SyncBNBackward"; }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+  variable_list apply(variable_list&& grads) override {
     TORCH_CHECK_NOT_IMPLEMENTED(
         !at::GradMode::is_enabled(),
         "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that part "
         "of the model: revert_sync_batchnorm restores it.");
-    const variable_list saved = ctx->get_saved_variables();
-    const auto& call = ctx->saved_data["call"].toTupleRef().elements();
-    const Settings settings{saved[3], saved[4], call[0].toDouble(),
-                            {call[1].toBool(), call[2].toDouble()}};
-    Gradients result =
-        backward_pass(grads[0], saved[0], saved[1], saved[2], settings, call[3].toBool(),
-                      ctx->needs_input_grad(0), Exchange::from_handle(call[4].toInt()));
-    if (call[5].toBool() && !result.dresidual.defined()) result.dresidual = grads[0];
-    return {result.dx, result.dresidual, result.dweight, result.dbias, Tensor()};
+    const std::lock_guard<std::mutex> lock(mutex_);
+    const Tensor input = x.unpack();
+    // Without a gradient, the other ranks still expect this one.
+    const Tensor dy = grads[0].defined() ? grads[0] : input.new_zeros(input.sizes());
+    auto [dx, dweight, dbias, dresidual] = Stages(input).backward(
+        dy, gate.unpack(getptr()), moments, {weight.unpack(), bias.unpack(), eps, activation},
+        batch_statistics, task_should_compute_output(0), exchange);
+    if (!dresidual.defined() && should_compute_output(1)) dresidual = dy;
+    return {std::move(dx), std::move(dresidual), std::move(dweight), std::move(dbias)};
+  }
+
+  void release_variables() override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (SavedVariable* saved : {&x, &gate, &weight, &bias}) saved->reset_data();
+    moments.reset();
   }
 };
 
+// torch has held nodes by shared_ptr and by intrusive_ptr.
+template <typename T>
+auto make_node() {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
+    return c10::make_intrusive<T>();
+  } else {
+    return std::make_shared<T>();
+  }
+}
+
 Tensor sync_bn_op(const Tensor& x, const Optional& residual, const Optional& mean,
                   const Optional& var, const Optional& batches, std::optional<double> momentum,
-                  const Optional& weight, const Optional& bias, double eps, bool silu,
-                  double slope, bool batch_statistics, int64_t exchange) {
-  const Call call{{unwrap(mean), unwrap(var), unwrap(batches), momentum},
-                  eps, {silu, slope}, batch_statistics, exchange};
-  return SyncBN::apply(x, residual, weight, bias, call);
+                  const Optional& weight, const Optional& bias, double eps, bool silu, double slope,
+                  bool batch_statistics, int64_t handle) {
+  const Settings settings = settings_of(weight, bias, eps, silu, slope);
+  for (const Tensor* input : {&x, &unwrap(residual), &settings.weight, &settings.bias}) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!input->defined() || !input->_fw_grad(0).defined(),
+                                "SyncBN has no forward-mode derivative. Use torch's batch norm: "
+                                "revert_sync_batchnorm restores it.");
+  }
+  Tensor y, moments;
+  {
+    const at::NoGradGuard no_grad;
+    std::tie(y, moments) = Stages(x).forward(
+        unwrap(residual), settings, {unwrap(mean), unwrap(var), unwrap(batches), momentum},
+        batch_statistics, Exchange::from_handle(handle));
+  }
+  if (!torch::autograd::compute_requires_grad(x, residual, weight, bias)) return y;
+
+  const auto node = make_node<SyncBNBackward>();
+  node->set_next_edges(torch::autograd::collect_next_edges(x, residual, weight, bias));
+  torch::autograd::set_history(y, node);
+  node->x = SavedVariable(x, false);
+  node->weight = SavedVariable(settings.weight, false);
+  node->bias = SavedVariable(settings.bias, false);
+  if (residual && silu) {
+    node->gate = SavedVariable(*residual, false);
+  } else if (residual && slope != 1) {
+    node->gate = SavedVariable(y, true);
+  }
+  node->moments = std::move(moments);
+  node->eps = eps;
+  node->activation = settings.activation;
+  node->batch_statistics = batch_statistics;
+  node->exchange = Exchange::from_handle(handle);
+  return y;
 }
 
 std::tuple<Tensor, Tensor> forward_op(const Tensor& x, const Optional& residual,
                                       const Optional& weight, const Optional& bias, double eps,
-                                      bool silu, double slope, int64_t exchange) {
-  return forward_pass(x, unwrap(residual), settings_of(weight, bias, eps, silu, slope), {}, true,
-                      Exchange::from_handle(exchange));
+                                      bool silu, double slope, int64_t handle) {
+  return Stages(x).forward(unwrap(residual), settings_of(weight, bias, eps, silu, slope), {}, true,
+                           Exchange::from_handle(handle));
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> backward_op(
-    const Tensor& dy, const Tensor& x, const Optional& gate, const Tensor& moments,
-    const Optional& weight, const Optional& bias, double eps, bool silu, double slope,
-    int64_t exchange) {
-  const auto [dx, dweight, dbias, dresidual] =
-      backward_pass(dy, x, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope), true,
-                    true, Exchange::from_handle(exchange));
-  return {dx, dweight, dbias, dresidual};
+Gradients backward_op(const Tensor& dy, const Tensor& x, const Optional& gate,
+                      const Tensor& moments, const Optional& weight, const Optional& bias,
+                      double eps, bool silu, double slope, int64_t handle) {
+  return Stages(x).backward(dy, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope),
+                            true, true, Exchange::from_handle(handle));
 }
 
-Tensor collect_moments_op(const Tensor& x) { return collect_moments(x, nullptr).squeeze(0); }
+Tensor collect_moments_op(const Tensor& x) { return Stages(x).collect_moments().squeeze(0); }
 
 std::tuple<Tensor, Tensor> transform_op(const Tensor& x, const Optional& residual,
                                         const Tensor& rows, const Optional& weight,
                                         const Optional& bias, double eps, bool silu, double slope) {
-  return transform(x, unwrap(residual), rows, settings_of(weight, bias, eps, silu, slope), {});
+  return Stages(x).transform(unwrap(residual), rows, settings_of(weight, bias, eps, silu, slope),
+                             {});
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> collect_gradient_sums_op(
-    const Tensor& dy, const Tensor& x, const Optional& gate, const Tensor& moments,
-    const Optional& weight, const Optional& bias, double eps, bool silu, double slope) {
-  const auto [sums, dweight, dbias, dresidual] = collect_gradient_sums(
-      dy, x, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope));
-  return {sums, dweight, dbias, dresidual};
+GradientSums collect_gradient_sums_op(const Tensor& dy, const Tensor& x, const Optional& gate,
+                                      const Tensor& moments, const Optional& weight,
+                                      const Optional& bias, double eps, bool silu, double slope) {
+  return Stages(x).collect_gradient_sums(dy, unwrap(gate), moments,
+                                         settings_of(weight, bias, eps, silu, slope));
 }
 
 Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Tensor& moments,
                          const Tensor& sums, const Optional& weight, const Optional& bias,
                          double eps, bool silu, double slope) {
-  return input_gradient(dy, x, moments, sums, settings_of(weight, bias, eps, silu, slope));
+  return Stages(x).input_gradient(dy, moments, sums, settings_of(weight, bias, eps, silu, slope));
 }
 
 }  // namespace

@@ -51,7 +51,7 @@ __device__ Partial<A> merge_pieces(int channels, int pieces, Partial<A>* tree, P
 
 // Calls finish(channel, total) once for each channel, in whichever block of its tile ends last.
 template <typename Merge, typename A, int V, typename Finish>
-__device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Workspace workspace,
+__device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Workspace* workspace,
                        Finish finish) {
   // The padding spreads one thread's lanes over the banks.
   __shared__ Pair<A> cells[V][kThreads + 2];
@@ -76,7 +76,9 @@ __device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Wo
       });
 
   if (t.splits > 1) {
-    auto* partials = static_cast<Partial<A>*>(workspace.partials) + walk.first_channel * t.splits;
+    static_assert(sizeof(Partial<A>) <= kPartialBytes);
+    auto* partials =
+        reinterpret_cast<Partial<A>*>(workspace->partials) + walk.first_channel * t.splits;
     if (threadIdx.x < t.tile_channels) {
       partials[walk.split * t.tile_channels + threadIdx.x] = total;
     }
@@ -84,8 +86,7 @@ __device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Wo
     if (threadIdx.x == 0) {
       __threadfence();
       // atomicInc wraps to zero at the last block, ready for the next kernel.
-      auto* ticket = reinterpret_cast<unsigned*>(workspace.tickets + walk.tile);
-      is_last = atomicInc(ticket, t.splits - 1) == t.splits - 1;
+      is_last = atomicInc(&workspace->tickets[walk.tile], t.splits - 1) == t.splits - 1;
       __threadfence();
     }
     __syncthreads();

@@ -8,7 +8,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstddef>
 #include <cstdint>
 
 namespace trainops::batchnorm {
@@ -50,14 +49,13 @@ struct Running {
 };
 
 // Where the blocks of a reduction meet. Tickets must be zero, and are left zero.
+constexpr int kTickets = 4096, kPartials = 32768, kPartialBytes = 32;
 struct Workspace {
-  void* partials;
-  int* tickets;
+  unsigned tickets[kTickets];
+  char partials[kPartials * kPartialBytes];
 };
-constexpr int kTickets = 4096;
-size_t partial_bytes(const Problem& problem);
 
-void collect_moments(const Problem& problem, const void* x, Workspace workspace, double* moments);
+void collect_moments(const Problem& problem, const void* x, Workspace* workspace, double* moments);
 
 // Beyond this many ranks, merging in a kernel of its own beats merging in every block of transform.
 constexpr int kMostRanksMergedInline = 16;
@@ -72,6 +70,7 @@ struct TransformData {
   Running running;
   void* y;
   double* moments;  // receives the moments that were used
+  int* receipt;     // if given, set to 1, to tell the host that the exchange is over
 };
 void transform(const Problem& problem, const Layer& layer, const TransformData& data);
 
@@ -87,7 +86,7 @@ struct GradientSumsData {
   PerChannel dweight, dbias;
 };
 void collect_gradient_sums(const Problem& problem, const Layer& layer, const GradientSumsData& data,
-                           Workspace workspace);
+                           Workspace* workspace);
 
 struct InputGradientData {
   const void* dy;
@@ -95,6 +94,7 @@ struct InputGradientData {
   const double* moments;
   const double* sums;  // over all ranks; null if the moments did not come from x
   void* dx;
+  int* receipt;
 };
 void input_gradient(const Problem& problem, const Layer& layer, const InputGradientData& data);
 

@@ -2,8 +2,6 @@
 
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAGuard.h>
 
 #include <map>
 #include <mutex>
@@ -67,88 +65,80 @@ Tensor matching(const Tensor& other, const Tensor& x, const char* name) {
   return same ? other : allocate_like(x).copy_(other);
 }
 
-template <typename... Others>
-Problem problem_of(const Tensor& x, const Others&... others) {
-  TORCH_CHECK_VALUE(x.is_cuda() && x.dim() >= 2 && x.size(1) > 0,
-                    "the kernels take a CUDA tensor of shape (batch, channels, ...)");
-  const int64_t channels = x.size(1);
-  const int64_t inner = x.numel() == 0 ? 1 : channels == 1 ? x.numel() : x.stride(1);
-  const auto aligned = [](const Tensor& t) { return uintptr_t(pointer(t)) % 16 == 0; };
-  int multiprocessors;
-  C10_CUDA_CHECK(
-      cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, x.get_device()));
-  return {x.numel() / (channels * inner),       channels,        inner, dtype_of(x),
-          (aligned(x) && ... && aligned(others)), multiprocessors, c10::cuda::getCurrentCUDAStream()};
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
 }
 
-// Kernels on one stream run in turn and leave the tickets at zero, so they can share them.
-int* tickets_of_stream(c10::DeviceIndex device, cudaStream_t stream) {
-  static std::mutex mutex;
-  static std::map<std::pair<c10::DeviceIndex, cudaStream_t>, int*> all;
-  const std::lock_guard<std::mutex> lock(mutex);
-  int*& tickets = all[{device, stream}];
-  if (!tickets) {
-    // Not from torch's allocator, which may be filling a CUDA graph's private pool.
-    C10_CUDA_CHECK(cudaMalloc(&tickets, kTickets * sizeof(int)));
-    C10_CUDA_CHECK(cudaMemsetAsync(tickets, 0, kTickets * sizeof(int), stream));
-  }
-  return tickets;
+Workspace* with_zero_tickets(void* memory, cudaStream_t stream) {
+  C10_CUDA_CHECK(cudaMemsetAsync(memory, 0, sizeof(Workspace::tickets), stream));
+  return static_cast<Workspace*>(memory);
 }
-
-class Scratch {
- public:
-  Scratch(const Problem& problem, const Tensor& x) {
-    const size_t bytes = partial_bytes(problem);
-    if (bytes == 0) return;
-    // A graph may be replayed on any stream, beside anything, so it brings its own tickets.
-    const bool capturing =
-        c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-    const size_t ticket_bytes = capturing ? kTickets * sizeof(int) : 0;
-    memory_ = allocate({int64_t(ticket_bytes + bytes)}, at::kByte, x);
-    auto* start = static_cast<char*>(memory_.data_ptr());
-    if (capturing) C10_CUDA_CHECK(cudaMemsetAsync(start, 0, ticket_bytes, problem.stream));
-    workspace = {start + ticket_bytes, capturing ? reinterpret_cast<int*>(start)
-                                                 : tickets_of_stream(x.get_device(), problem.stream)};
-  }
-
-  Workspace workspace{};
-
- private:
-  Tensor memory_;
-};
 
 }  // namespace
 
-Tensor dense(const Tensor& x) { return x.is_non_overlapping_and_dense() ? x : x.clone(); }
+Stages::Stages(const Tensor& x)
+    : guard_(x.device()),
+      stream_(c10::cuda::getCurrentCUDAStream(x.get_device())),
+      capturing_(is_capturing(stream_)),
+      x_(x.is_non_overlapping_and_dense() ? x : x.clone()) {
+  TORCH_CHECK_VALUE(x.dim() >= 2 && x.size(1) > 0, "SyncBN needs a shape (batch, channels, ...)");
+  const int64_t channels = x.size(1);
+  const int64_t inner = x.numel() == 0 ? 1 : channels == 1 ? x.numel() : x_.stride(1);
+  problem_ = {x.numel() / (channels * inner), channels, inner, dtype_of(x), false, 0, stream_};
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&problem_.multiprocessors, cudaDevAttrMultiProcessorCount,
+                                        x.get_device()));
+}
 
-Tensor collect_moments(const Tensor& input, const Exchange* exchange) {
-  const c10::cuda::CUDAGuard guard(input.device());
-  const Tensor x = dense(input);
-  const Problem problem = problem_of(x);
-  Tensor rows = allocate({exchange ? exchange->size : 1, row_length(x)}, at::kDouble, x);
-  collect_moments(problem, x.data_ptr(), Scratch(problem, x).workspace,
-                  doubles(rows) + (exchange ? exchange->rank : 0) * row_length(x));
+Problem Stages::problem_with(const Tensor& first, const Tensor& second) const {
+  Problem problem = problem_;
+  problem.aligned =
+      (uintptr_t(pointer(x_)) | uintptr_t(pointer(first)) | uintptr_t(pointer(second))) % 16 == 0;
+  return problem;
+}
+
+Workspace* Stages::workspace() {
+  // A graph may be replayed on any stream, beside anything, so it brings its own.
+  if (capturing_) {
+    captured_workspace_ = allocate({sizeof(Workspace)}, at::kByte, x_);
+    return with_zero_tickets(captured_workspace_.data_ptr(), stream_);
+  }
+  // Kernels on one stream run in turn and leave the tickets at zero, so they can share one.
+  static std::mutex mutex;
+  static std::map<std::pair<c10::DeviceIndex, cudaStream_t>, Workspace*> workspaces;
+  const std::lock_guard<std::mutex> lock(mutex);
+  Workspace*& shared = workspaces[{x_.get_device(), stream_}];
+  if (!shared) {
+    void* memory;  // not from torch's allocator, which may be filling a graph's private pool
+    C10_CUDA_CHECK(cudaMalloc(&memory, sizeof(Workspace)));
+    shared = with_zero_tickets(memory, stream_);
+  }
+  return shared;
+}
+
+Tensor Stages::collect_moments(int rank, int ranks) {
+  Tensor rows = allocate({ranks, row_length(x_)}, at::kDouble, x_);
+  batchnorm::collect_moments(problem_with(), x_.data_ptr(), workspace(),
+                             doubles(rows) + rank * row_length(x_));
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return rows;
 }
 
-std::tuple<Tensor, Tensor> transform(const Tensor& input, const Tensor& any_residual,
-                                     const Tensor& all_rows, const Settings& settings,
-                                     const Buffers& buffers) {
-  const c10::cuda::CUDAGuard guard(input.device());
-  const Tensor x = dense(input), residual = matching(any_residual, x, "residual");
-  const Problem problem = problem_of(x, residual);
-  Tensor rows = all_rows;
+std::tuple<Tensor, Tensor> Stages::transform(const Tensor& any_residual, Tensor rows,
+                                             const Settings& settings, const Buffers& buffers,
+                                             int* receipt) {
+  const Tensor residual = matching(any_residual, x_, "residual");
   if (rows.defined() && rows.size(0) > kMostRanksMergedInline) {
-    rows = allocate({1, row_length(x)}, at::kDouble, x);
-    merge_moments(doubles(all_rows), all_rows.size(0), x.size(1), doubles(rows), problem.stream);
+    Tensor merged = allocate({1, row_length(x_)}, at::kDouble, x_);
+    merge_moments(doubles(rows), rows.size(0), x_.size(1), doubles(merged), stream_);
+    rows = merged;
   }
-
-  Running running{per_channel(buffers.mean, x, "running_mean"),
-                  per_channel(buffers.var, x, "running_var"), buffers.momentum.value_or(0)};
+  Running running{per_channel(buffers.mean, x_, "running_mean"),
+                  per_channel(buffers.var, x_, "running_var"), buffers.momentum.value_or(0)};
   Tensor batches_before;
   if (buffers.batches.defined()) {
-    check_device(buffers.batches, x, "num_batches_tracked");
+    check_device(buffers.batches, x_, "num_batches_tracked");
     running.batches = buffers.batches.data_ptr<int64_t>();
     if (!buffers.momentum) {
       // One block increments the counter while others still need its old value.
@@ -156,79 +146,79 @@ std::tuple<Tensor, Tensor> transform(const Tensor& input, const Tensor& any_resi
       running.batches_before = batches_before.data_ptr<int64_t>();
     }
   }
-  Tensor y = allocate_like(x), moments = allocate({row_length(x)}, at::kDouble, x);
-  transform(problem, layer_of(settings, x),
-            {x.data_ptr(), pointer(residual), doubles(rows), rows.defined() ? int(rows.size(0)) : 0,
-             running, y.data_ptr(), doubles(moments)});
+  Tensor y = allocate_like(x_), moments = allocate({row_length(x_)}, at::kDouble, x_);
+  batchnorm::transform(
+      problem_with(residual), layer_of(settings, x_),
+      {x_.data_ptr(), pointer(residual), doubles(rows), rows.defined() ? int(rows.size(0)) : 0,
+       running, y.data_ptr(), doubles(moments), receipt});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return {std::move(y), std::move(moments)};
 }
 
-GradientSums collect_gradient_sums(const Tensor& any_dy, const Tensor& input,
-                                   const Tensor& any_gate, const Tensor& moments,
-                                   const Settings& settings) {
-  const c10::cuda::CUDAGuard guard(input.device());
-  const Tensor x = dense(input);
-  const Tensor dy = matching(any_dy, x, "gradient"), gate = matching(any_gate, x, "residual");
-  const Problem problem = problem_of(x, dy, gate);
-  const Layer layer = layer_of(settings, x);
-  GradientSums result{allocate({row_length(x)}, at::kDouble, x), allocate_like(settings.weight),
-                      allocate_like(settings.bias), allocate_like(gate)};
-  collect_gradient_sums(problem, layer,
-                        {dy.data_ptr(), x.data_ptr(), doubles(moments), pointer(gate),
-                         pointer(result.dresidual), doubles(result.sums),
-                         {pointer(result.dweight), layer.weight.dtype},
-                         {pointer(result.dbias), layer.bias.dtype}},
-                        Scratch(problem, x).workspace);
+GradientSums Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_gate,
+                                           const Tensor& moments, const Settings& settings) {
+  const Tensor dy = matching(any_dy, x_, "gradient"), gate = matching(any_gate, x_, "residual");
+  const Layer layer = layer_of(settings, x_);
+  Tensor sums = allocate({row_length(x_)}, at::kDouble, x_);
+  Tensor dweight = allocate_like(settings.weight), dbias = allocate_like(settings.bias);
+  Tensor dresidual = gate.defined() ? allocate_like(x_) : Tensor();
+  batchnorm::collect_gradient_sums(
+      problem_with(dy, gate), layer,
+      {dy.data_ptr(), x_.data_ptr(), doubles(moments), pointer(gate), pointer(dresidual),
+       doubles(sums), {pointer(dweight), layer.weight.dtype}, {pointer(dbias), layer.bias.dtype}},
+      workspace());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
-  return result;
+  return {std::move(sums), std::move(dweight), std::move(dbias), std::move(dresidual)};
 }
 
-Tensor input_gradient(const Tensor& any_dy, const Tensor& input, const Tensor& moments,
-                      const Tensor& sums, const Settings& settings) {
-  const c10::cuda::CUDAGuard guard(input.device());
-  const Tensor x = dense(input), dy = matching(any_dy, x, "gradient");
-  Tensor dx = allocate_like(x);
-  input_gradient(problem_of(x, dy), layer_of(settings, x),
-                 {dy.data_ptr(), x.data_ptr(), doubles(moments), doubles(sums), dx.data_ptr()});
+Tensor Stages::input_gradient(const Tensor& any_dy, const Tensor& moments, const Tensor& sums,
+                              const Settings& settings, int* receipt) {
+  const Tensor dy = matching(any_dy, x_, "gradient");
+  Tensor dx = allocate_like(x_);
+  batchnorm::input_gradient(
+      problem_with(dy), layer_of(settings, x_),
+      {dy.data_ptr(), x_.data_ptr(), doubles(moments), doubles(sums), dx.data_ptr(), receipt});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return dx;
 }
 
-std::tuple<Tensor, Tensor> forward_pass(const Tensor& input, const Tensor& residual,
-                                        const Settings& settings, const Buffers& buffers,
-                                        bool batch_statistics, Exchange* exchange) {
-  const c10::cuda::CUDAGuard guard(input.device());
-  const Tensor x = dense(input);
-  Tensor rows;
-  if (batch_statistics) {
-    rows = collect_moments(x, exchange);
-    if (exchange) {
-      exchange->all_gather(doubles(rows), row_length(x), c10::cuda::getCurrentCUDAStream());
-    }
-  }
-  return transform(x, residual, rows, settings, buffers);
+// Like torch's, a captured collective is not watched.
+int* Stages::blank_receipt(Exchange* exchange) const {
+  return exchange && !capturing_ ? exchange->blank_receipt() : nullptr;
 }
 
-Gradients backward_pass(const Tensor& any_dy, const Tensor& input, const Tensor& gate,
-                        const Tensor& moments, const Settings& settings, bool batch_statistics,
-                        bool needs_dx, Exchange* exchange) {
-  const c10::cuda::CUDAGuard guard(input.device());
-  const Tensor x = dense(input), dy = matching(any_dy, x, "gradient");
-  const GradientSums local = collect_gradient_sums(dy, x, gate, moments, settings);
+std::tuple<Tensor, Tensor> Stages::forward(const Tensor& residual, const Settings& settings,
+                                           const Buffers& buffers, bool batch_statistics,
+                                           Exchange* exchange) {
+  if (!batch_statistics) return transform(residual, {}, settings, buffers);
+  Tensor rows = exchange ? collect_moments(exchange->rank, exchange->size) : collect_moments();
+  if (exchange) exchange->all_gather(doubles(rows), row_length(x_), stream_);
+  int* receipt = blank_receipt(exchange);
+  auto result = transform(residual, std::move(rows), settings, buffers, receipt);
+  if (receipt) exchange->await(receipt);
+  return result;
+}
+
+Gradients Stages::backward(const Tensor& any_dy, const Tensor& gate, const Tensor& moments,
+                           const Settings& settings, bool batch_statistics, bool needs_dx,
+                           Exchange* exchange) {
+  const Tensor dy = matching(any_dy, x_, "gradient");
+  auto [sums, dweight, dbias, dresidual] = collect_gradient_sums(dy, gate, moments, settings);
+  if (!batch_statistics) sums.reset();
   // Even without `needs_dx`, since another rank may need it.
-  if (batch_statistics && exchange) {
-    exchange->all_reduce(doubles(local.sums), row_length(x), c10::cuda::getCurrentCUDAStream());
-  }
+  if (exchange) exchange->all_reduce(doubles(sums), row_length(x_), stream_);
+  int* receipt = blank_receipt(exchange);
   Tensor dx;
-  if (needs_dx) {
-    const Tensor sums = batch_statistics ? local.sums : Tensor();
-    // dresidual has been through the activation already.
-    dx = gate.defined() ? input_gradient(local.dresidual, x, moments, sums,
-                                         {settings.weight, {}, settings.eps, {false, 1}})
-                        : input_gradient(dy, x, moments, sums, settings);
+  if (!needs_dx) {
+    if (receipt) C10_CUDA_CHECK(cudaMemsetAsync(receipt, 1, sizeof(int), stream_));
+  } else if (gate.defined()) {  // dresidual has been through the activation already
+    const Settings linear{settings.weight, {}, settings.eps, {false, 1}};
+    dx = input_gradient(dresidual, moments, sums, linear, receipt);
+  } else {
+    dx = input_gradient(dy, moments, sums, settings, receipt);
   }
-  return {dx, local.dweight, local.dbias, local.dresidual};
+  if (receipt) exchange->await(receipt);
+  return {std::move(dx), std::move(dweight), std::move(dbias), std::move(dresidual)};
 }
 
 }  // namespace trainops::batchnorm

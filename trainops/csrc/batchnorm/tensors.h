@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/cuda/CUDAGuard.h>
 
 #include <tuple>
 
@@ -23,37 +24,46 @@ struct Buffers {
   std::optional<double> momentum;  // none: a cumulative average
 };
 
-struct GradientSums {
-  Tensor sums, dweight, dbias;
-  Tensor dresidual;  // only with a gate
+// (sums or dx, dweight, dbias, dresidual). There is a dresidual only where there is a gate.
+using GradientSums = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// Work on one input, on its device's current stream. An input with gaps or overlaps is copied, and
+// so is any other tensor whose layout differs from the input's.
+class Stages {
+ public:
+  explicit Stages(const Tensor& x);
+
+  // A row for each rank, of which this rank's is filled.
+  Tensor collect_moments(int rank = 0, int ranks = 1);
+  // (y, moments). Without `rows`, normalises with the buffers and leaves them as they are.
+  std::tuple<Tensor, Tensor> transform(const Tensor& residual, Tensor rows,
+                                       const Settings& settings, const Buffers& buffers,
+                                       int* receipt = nullptr);
+  GradientSums collect_gradient_sums(const Tensor& dy, const Tensor& gate, const Tensor& moments,
+                                     const Settings& settings);
+  Tensor input_gradient(const Tensor& dy, const Tensor& moments, const Tensor& sums,
+                        const Settings& settings, int* receipt = nullptr);
+
+  // Without `batch_statistics` there must be no `exchange`.
+  std::tuple<Tensor, Tensor> forward(const Tensor& residual, const Settings& settings,
+                                     const Buffers& buffers, bool batch_statistics,
+                                     Exchange* exchange);
+  Gradients backward(const Tensor& dy, const Tensor& gate, const Tensor& moments,
+                     const Settings& settings, bool batch_statistics, bool needs_dx,
+                     Exchange* exchange);
+
+ private:
+  Problem problem_with(const Tensor& first = {}, const Tensor& second = {}) const;
+  Workspace* workspace();
+  int* blank_receipt(Exchange* exchange) const;
+
+  const c10::cuda::CUDAGuard guard_;
+  const cudaStream_t stream_;
+  const bool capturing_;
+  const Tensor x_;
+  Problem problem_;
+  Tensor captured_workspace_;
 };
-
-struct Gradients {
-  Tensor dx, dweight, dbias, dresidual;
-};
-
-// x itself if it has no gaps or overlaps, else a copy in the same order of dimensions.
-Tensor dense(const Tensor& x);
-
-// With an exchange, the result has a row for each rank, of which this rank's is filled.
-Tensor collect_moments(const Tensor& x, const Exchange* exchange);
-
-// (y, moments). Without `rows`, normalises with the buffers and leaves them as they are.
-std::tuple<Tensor, Tensor> transform(const Tensor& x, const Tensor& residual, const Tensor& rows,
-                                     const Settings& settings, const Buffers& buffers);
-
-GradientSums collect_gradient_sums(const Tensor& dy, const Tensor& x, const Tensor& gate,
-                                   const Tensor& moments, const Settings& settings);
-
-Tensor input_gradient(const Tensor& dy, const Tensor& x, const Tensor& moments, const Tensor& sums,
-                      const Settings& settings);
-
-std::tuple<Tensor, Tensor> forward_pass(const Tensor& x, const Tensor& residual,
-                                        const Settings& settings, const Buffers& buffers,
-                                        bool batch_statistics, Exchange* exchange);
-
-Gradients backward_pass(const Tensor& dy, const Tensor& x, const Tensor& gate,
-                        const Tensor& moments, const Settings& settings, bool batch_statistics,
-                        bool needs_dx, Exchange* exchange);
 
 }  // namespace trainops::batchnorm

@@ -14,17 +14,19 @@
 
 namespace trainops::batchnorm {
 
-constexpr int kThreads = 512;
-constexpr int kBlocksPerMultiprocessor = 1;
+// One wave of blocks that stay. On an H100, more waves, 512 threads, three blocks of fewer loads
+// and evict-first loads were each 2 to 10% slower.
+constexpr int kThreads = 256;
+constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kLoadsInFlight = 8;
-constexpr int kMostTileChannels = 256;
+constexpr int kMostTileChannels = 128;
 
-// Reductions take narrow tiles and few blocks, which keeps the merge in the last block short.
+// Reductions take narrow tiles, which keeps the merge in the last block short.
 struct Policy {
-  int row_bytes, waves, least_steps;
+  int row_bytes, least_steps;
 };
-constexpr Policy kReduction{128, 1, 4};
-constexpr Policy kElementwise{512, 1, 2};
+constexpr Policy kReduction{128, 8};
+constexpr Policy kElementwise{256, 2};
 static_assert(std::max(kReduction.row_bytes, kElementwise.row_bytes) / 2 <= kMostTileChannels);
 
 struct Tiling {
@@ -35,6 +37,8 @@ struct Tiling {
   // A thread's path: `steps` vectors, one more for the first `longer` threads of the tile.
   int steps, longer;
   int64_t plane_vectors, step_offset, step_position, last_offset;
+  // From this position in a plane, a step crosses one more plane's end and goes further.
+  int64_t wrap_position, wrap_offset;
 
   dim3 grid() const { return dim3(unsigned(tiles) * splits); }
 };
@@ -75,13 +79,16 @@ inline Tiling plan(const Problem& p, const Policy& policy) {
   t.tiles = int(divide_up(p.channels, t.tile_channels));
 
   const int64_t vectors = p.outer * t.plane_vectors;
-  t.splits = choose_splits(t.tiles, p.multiprocessors * kBlocksPerMultiprocessor * policy.waves,
-                           divide_up(vectors, t.down * policy.least_steps));
+  t.splits = choose_splits(t.tiles, p.multiprocessors * kBlocksPerMultiprocessor,
+                           std::min(divide_up(vectors, t.down * policy.least_steps),
+                                    kPartials / (int64_t(t.tiles) * t.tile_channels)));
   const int64_t stride = int64_t(t.splits) * t.down;
   t.steps = int(vectors / stride);
   t.longer = int(vectors % stride);
   t.step_position = stride % t.plane_vectors;
   t.step_offset = stride / t.plane_vectors * t.pitch + t.step_position * t.width;
+  t.wrap_position = t.plane_vectors - t.step_position;
+  t.wrap_offset = t.step_offset + t.pitch - p.inner;
   t.last_offset = (p.outer - 1) * t.pitch + (t.plane_vectors - 1) * t.width;
   return t;
 }
@@ -107,7 +114,7 @@ template <int V, bool kBackwards>
 struct Walk {
   const Tiling& t;
   int tile, split, column, length;
-  int64_t first_channel, base, offset, position;
+  int64_t first_channel, offset, position;
 
   __device__ explicit Walk(const Tiling& tiling) : t(tiling) {
     const unsigned block = kBackwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -116,12 +123,13 @@ struct Walk {
     const int row = threadIdx.x / t.across;
     column = threadIdx.x % t.across * V;
     first_channel = int64_t(tile) * t.tile_channels;
-    base = first_channel * t.inner + column;
+    const int64_t base = first_channel * t.inner + column;
     const int start = split * t.down + row;
     length = row < t.down && base < t.pitch ? t.steps + (start < t.longer) : 0;
     const int plane = start < t.plane_vectors ? 0 : start / int(t.plane_vectors);
     position = start - plane * t.plane_vectors;
-    offset = plane * t.pitch + position * V;
+    const int64_t ahead = plane * t.pitch + position * V;
+    offset = base + (kBackwards ? t.last_offset - ahead : ahead);
   }
 
   // The channel that this thread prepares or finishes for its block, or -1.
@@ -169,13 +177,11 @@ struct Walk {
 
  private:
   __device__ int64_t next() {
-    const int64_t current = base + (kBackwards ? t.last_offset - offset : offset);
-    offset += t.step_offset;
-    position += t.step_position;
-    if (position >= t.plane_vectors) {
-      position -= t.plane_vectors;
-      offset += t.pitch - t.inner;
-    }
+    const int64_t current = offset;
+    const bool wraps = position >= t.wrap_position;
+    position += wraps ? -t.wrap_position : t.step_position;
+    const int64_t step = wraps ? t.wrap_offset : t.step_offset;
+    offset += kBackwards ? -step : step;
     return current;
   }
 };
@@ -202,13 +208,6 @@ template <typename T, int V>
 __device__ inline Fetched<T, V> fetch(const void* tensor, int64_t offset) {
   using Bits = typename Fetched<T, V>::Bits;
   return {__ldg(reinterpret_cast<const Bits*>(static_cast<const T*>(tensor) + offset))};
-}
-
-// For data that nothing reads again soon: it is the first to leave L2.
-template <typename T, int V>
-__device__ inline Fetched<T, V> fetch_last(const void* tensor, int64_t offset) {
-  using Bits = typename Fetched<T, V>::Bits;
-  return {__ldcs(reinterpret_cast<const Bits*>(static_cast<const T*>(tensor) + offset))};
 }
 
 }  // namespace trainops::batchnorm

@@ -1,0 +1,45 @@
+"""Runs the benchmarks, then writes their results, the page of figures and the README's chart.
+
+python -m benchmarks [NAME ...]
+torchrun --nproc-per-node 8 -m benchmarks --output my-results [NAME ...]
+"""
+
+import argparse
+import multiprocessing
+import os
+from pathlib import Path
+
+from .results import NAMES, measure, write_page
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs")
+    parser.add_argument("--page-only", action="store_true", help="use the stored results")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(
+            f"no benchmark is called {', '.join(unknown)}. Choose from {', '.join(NAMES)}."
+        )
+
+    failed = []
+    for name in () if arguments.page_only else arguments.names or NAMES:
+        # A process each, because the profiler slows every later launch in its process.
+        process = multiprocessing.get_context("spawn").Process(
+            target=measure, args=(name, arguments.output)
+        )
+        process.start()
+        process.join()
+        if process.exitcode != 0:
+            failed.append(name)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Wrote {write_page(arguments.output)}")
+    if failed:
+        parser.exit(1, f"Not measured, see above: {', '.join(failed)}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Stores each benchmark's tables with the hardware and versions, and makes one page of them."""
+
+import importlib
+import json
+import os
+import platform
+from dataclasses import asdict
+from datetime import date
+from pathlib import Path
+
+from .table import Table
+
+NAMES = (
+    "models",
+    "compiled_models",
+    "batchnorm",
+    "convergence",
+    "scale",
+    "loss",
+    "head",
+    "folding",
+    "plugins",
+)
+_FORMAT = 1
+_INTRODUCTION = """# Benchmarks
+
+`python -m benchmarks` measures everything and writes this page; `python -m benchmarks NAME` renews
+one part. Peers run in the same process as trainops. Machines differ, so compare ratios.
+
+**With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
+of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
+also waits for the link and for the slowest rank, in trainops and in torch alike. To measure that,
+run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
+"""
+
+
+def measure(name: str, folder: Path) -> None:
+    import torch.distributed as dist
+
+    os.environ["TRAINOPS_BENCHMARK"] = name
+    tables = importlib.import_module(f"{__package__}.{name}").run()
+    if os.environ.get("RANK", "0") == "0":
+        print(*tables, sep="\n", flush=True)
+        result = {"format": _FORMAT, "machine": _machine(), "tables": list(map(asdict, tables))}
+        _write(folder / "results" / f"{name}.json", json.dumps(result, indent=1) + "\n")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def write_page(folder: Path) -> Path:
+    from .chart import draw
+
+    parts = [_INTRODUCTION]
+    for name in NAMES:
+        file = folder / "results" / f"{name}.json"
+        if not file.exists():
+            continue
+        result = json.loads(file.read_text())
+        tables = [Table(**table) for table in result["tables"]]
+        machine = ", ".join(result["machine"].values())
+        parts += [f"## `{name}`\n\n{machine}.\n", *(f"#{table}" for table in tables)]
+        if name == "models":
+            _write(folder / "speed.svg", draw(tables[0], result["machine"]))
+    _write(folder / "benchmarks.md", "\n".join(parts))
+    return folder / "benchmarks.md"
+
+
+def _machine() -> dict[str, str]:
+    import torch
+    import torch.distributed as dist
+
+    from .measure import copy_rate
+
+    machine = {}
+    if torch.cuda.is_initialized():
+        machine["gpu"] = torch.cuda.get_device_name()
+        machine["copy rate"] = f"copy rate {copy_rate() / 1e12:.2f} TB/s"
+    if dist.is_initialized():
+        machine["ranks"] = f"{dist.get_world_size()} rank(s)"
+        machine["nccl"] = "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
+    return machine | {
+        "cpu": f"{os.cpu_count()} {platform.machine()} cores",
+        "torch": f"torch {torch.__version__}",
+        "python": f"Python {platform.python_version()}",
+        "date": date.today().isoformat(),
+    }
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_text(text)
+    draft.replace(path)
