@@ -102,25 +102,29 @@ def _activation(y: ir.Value) -> tuple[list[ir.Node], int]:
 
 
 def _expand(plugin: ir.Node) -> None:
+    """In fp32, like the plugin. ONNX Runtime has no kernel for fp16 data beside fp32 statistics."""
     settings, result = settings_of(plugin, BatchNorm), plugin.outputs[0]
-    nodes: list[ir.Node] = []
 
-    def then(op: str, *inputs: ir.Value | None, **attributes: float) -> ir.Value:
-        nodes.append(node_like(result, op, list(filter(None, inputs)), attributes))
-        return nodes[-1].outputs[0]
+    def then(op: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
+        node = node_like(result, op, inputs, attributes, ir.DataType.FLOAT)
+        node.metadata_props[MODULE_KEY] = layer_name(plugin)
+        plugin.prepend(node)
+        return node.outputs[0]
 
-    y = then("BatchNormalization", *plugin.inputs[:5], epsilon=settings.epsilon)
+    inputs = [_fp32_input(plugin, index) for index in range(len(plugin.inputs))]
+    y = then("BatchNormalization", *inputs[:5], epsilon=settings.epsilon)
     y.name = plugin.metadata_props.get(_NORMALISED_KEY, y.name)
-    nodes[0].metadata_props[MODULE_KEY] = layer_name(plugin)
-    if plugin.inputs[5:]:
-        y = then("Add", y, plugin.inputs[5])
+    if inputs[5:]:
+        y = then("Add", y, inputs[5])
     if settings.activation == RELU:
         y = then("Relu", y)
     elif settings.activation == LEAKY_RELU:
         y = then("LeakyRelu", y, alpha=settings.slope)
     elif settings.activation == SILU:
         y = then("Mul", y, then("Sigmoid", y))
+    if (dtype := required_input(plugin).dtype) not in (None, ir.DataType.FLOAT):
+        y = then("Cast", y, to=dtype)
+        y.type = result.type
     y.name = result.name
-    plugin.append(nodes)
     result.replace_all_uses_with(y, replace_graph_outputs=True)
     remove(plugin)

@@ -32,9 +32,10 @@ def test_export_puts_in_plugins_with_the_unfolded_fp32_statistics(net, exported,
     assert np.array_equal(first.inputs[4].const_value.numpy(), net.norms[0].running_var)
 
 
-def test_onnx_runtime_verifies_such_a_file_down_to_each_batch_norm(net, exported):
-    report = verify(net, exported(batch_norm="plugin"), images())
-    assert report.passed
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_onnx_runtime_verifies_such_a_file_down_to_each_batch_norm(net, exported, precision):
+    report = verify(net, exported(batch_norm="plugin", precision=precision), images())
+    assert (report.passed, report.precision) == (True, precision)
     assert {"norms.0", "norms.1", "norms.2", "norms.3"} <= {layer.name for layer in report.layers}
 
 
