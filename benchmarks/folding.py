@@ -54,8 +54,9 @@ def seconds(job: Callable[[], object]) -> float:
 
 def export_with_peer(model: torch.nn.Module, x: torch.Tensor, path: Path) -> None:
     shapes = [{0: torch.export.Dim.DYNAMIC}]
-    torch.onnx.export(model, (x,), path, dynamic_shapes=shapes, external_data=False, verbose=False)
-    onnxslim.slim(str(path), str(path))
+    program = torch.onnx.export(model, (x,), dynamic_shapes=shapes, verbose=False)
+    assert program is not None
+    onnx.save(onnxslim.slim(program.model_proto), path)
 
 
 def latencies(paths: list[Path]) -> list[float]:
@@ -156,7 +157,7 @@ def scaling(folder: Path) -> Table:
         "Folding: time against the size of the graph",
         "Processor time of `fold(check=False)`, file to file, on a chain of RepVGG blocks.",
     )
-    for count in 100, 400, 1600, 6400:
+    for count in 125, 500, 2000:
         model = repeated_blocks(count)
         onnx.save(model, path := folder / "blocks.onnx")
         elapsed, nodes = seconds(partial(trainops_export.fold, path, path, check=False)), 8 * count

@@ -42,7 +42,7 @@ def readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
     """The node that alone sees the value's content, if there is one in the same graph."""
-    # Counting first keeps this constant in time for a value with very many readers.
+    # Counting first spares a look at each reader of a value that has very many.
     if value.is_graph_output() or len(value.uses()) > 64:
         return None
     found = readers(value)

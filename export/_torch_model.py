@@ -125,8 +125,14 @@ def named_outputs(result: Any) -> Tensors:
 def run_model(model: nn.Module, inputs: Tensors) -> Tensors:
     """The model gets copies, as it may change its inputs in place."""
     args, kwargs = call_arguments(model, {name: x.clone() for name, x in inputs.items()})
-    with torch.no_grad():
-        return named_outputs(model(*args, **kwargs))
+    # Attention's fast path hides its layers, and blanks padded positions, as no export does.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            return named_outputs(model(*args, **kwargs))
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 def describe(inputs: Tensors) -> str:

@@ -26,7 +26,10 @@ FactoryArguments = Annotated[
 ]
 Weights = Annotated[
     list[Path] | None,
-    Option(help="A checkpoint, or a distributed checkpoint's folder. Repeat it for each rank."),
+    Option(
+        metavar="PATH",
+        help="A checkpoint, or a distributed checkpoint's folder. Repeat it for each rank.",
+    ),
 ]
 Ema = Annotated[bool, Option("--ema", help="Take the checkpoint's averaged weights.")]
 WeightsKey = Annotated[
@@ -39,14 +42,17 @@ Shapes = Annotated[
     list[str] | None,
     Option("--input", metavar="[NAME=]SHAPE[:DTYPE]", help="Like 1x3x224x224. Repeats."),
 ]
-Data = Annotated[Path | None, Option(help="Real inputs: .npy, .npz, .pt or .safetensors.")]
+Data = Annotated[
+    Path | None, Option(metavar="FILE", help="Real inputs: .npy, .npz, .pt or .safetensors.")
+]
 Tolerance = Annotated[
     float | None, Option(help="The largest error allowed in an output, over its largest value.")
 ]
 Verify = Annotated[bool, Option("--verify/--no-verify", help="Check parity before writing.")]
-Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Reports = Annotated[
-    list[Path] | None, Option("--report", help="Save the report as .json or .html. Repeats.")
+    list[Path] | None,
+    Option("--report", metavar="FILE", help="Save the report as .json or .html. Repeats."),
 ]
 
 

@@ -40,7 +40,9 @@ def export(
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
-    engine: Annotated[Path | None, Option(help="Also build a TensorRT engine.")] = None,
+    engine: Annotated[
+        Path | None, Option(metavar="FILE", help="Also build a TensorRT engine.")
+    ] = None,
     batch: Batch = None,
     ranges: Ranges = None,
     tf32: Tf32 = False,

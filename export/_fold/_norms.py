@@ -49,11 +49,8 @@ def find_norms(model: ir.Model) -> list[Norm]:
 
 def uses_batch_statistics(node: ir.Node) -> bool:
     extra_outputs = any(value.name for value in node.outputs[1:])  # training, before opset 14
-    return (
-        bool(attribute(node, "training_mode"))
-        or extra_outputs
-        or any(value is not None and value.producer() is not None for value in node.inputs[3:])
-    )
+    computes_mean = op_type(required_input(node, 3).producer()) == "ReduceMean"
+    return bool(attribute(node, "training_mode")) or extra_outputs or computes_mean
 
 
 def as_affine(node: ir.Node | None) -> tuple[int, Affine] | None:

@@ -138,13 +138,15 @@ class _Rounding(TorchDispatchMode):
     Unlike `.half()`, this is quick on any CPU, and an overflow cannot pass for rounding error.
     """
 
+    supports_higher_order_operators = True  # torch.cond counts as one operator
+
     def __init__(self, bits: int) -> None:
         super().__init__()
         self.bits = bits
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if op.is_view or torch.Tag.inplace_view in op.tags:
+        if getattr(op, "is_view", False):
             return result
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, torch.Tensor) and first.dtype == torch.float32:

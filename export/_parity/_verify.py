@@ -141,7 +141,7 @@ def _judge(
                 )
             report.layers = _compare_layers(reference, runtime, marks, batches[worst], tolerance)
     if replayed := runtime.replay(model, batches[worst], tolerance):
-        names = {layer.name for layer in replayed}
+        names = {layer.name for layer in replayed if not layer.passed}
         report.layers = replayed + [x for x in report.layers if not (x.passed or x.name in names)]
     diverged = [layer.name for layer in report.layers if not layer.passed]
     if wrong or (diverged and tolerance is None) or not all(layer.passed for layer in replayed):

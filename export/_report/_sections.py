@@ -15,7 +15,6 @@ _TONES = {"passed": "good", "failed": "bad"}
 class Row:
     cells: list[str]
     tone: str = ""  # "good", "bad" or "warn"
-    routine: bool = False  # the terminal shows only the first few of these
 
 
 @dataclass
@@ -29,6 +28,11 @@ class Section:
     plotted: list[Comparison] = field(default_factory=list)
     detail: bool = False  # left out of the terminal, and folded away on the page
     rank: int = 1  # the page puts the verdict before the long lists
+
+    def __post_init__(self) -> None:
+        used = [i for i in range(len(self.columns)) if any(row.cells[i] for row in self.rows)]
+        self.columns = [self.columns[i] for i in used]
+        self.rows = [Row([row.cells[i] for i in used], row.tone) for row in self.rows]
 
 
 def sections(report: Report) -> list[Section]:
@@ -77,17 +81,12 @@ def _folding(report: FoldReport) -> list[Section]:
         name = fate.name if fate.kind == "batch norm" else f"{fate.name} ({fate.kind})"
         detail = f"into {', '.join(fate.into)}" if fate.into else fate.reason
         cells = [name, fate.action, detail + _copied(fate.copied_bytes)]
-        kept = fate.action == "kept"
-        rows.append(Row(cells, "warn" if kept else "", routine=not (kept or fate.copied_bytes)))
+        rows.append(Row(cells, "warn" if fate.action == "kept" else ""))
     summary += f"; weights {before} -> {after}"
     found = [Section("Batch norms", summary, "", ["Layer", "Result", "Detail"], rows, report.notes)]
     if report.merges:
         rows = [
-            Row(
-                [m.into, " + ".join(m.branches) + _copied(m.copied_bytes)],
-                routine=not m.copied_bytes,
-            )
-            for m in report.merges
+            Row([m.into, " + ".join(m.branches) + _copied(m.copied_bytes)]) for m in report.merges
         ]
         summary = f"{_count(len(rows), 'sum')} merged into one conv each"
         found.append(Section("Branches", summary, "", ["Into", "Branches"], rows))
@@ -105,7 +104,7 @@ def _parity(report: ParityReport) -> list[Section]:
     found = [Section("Parity", summary, tone, columns, rows, report.notes, rank=0)]
     if not report.layers:
         return found
-    columns = ["Layer", "Error", "Tolerance", "Result", "With, folded in"]
+    columns = ["Layer", "Error", "Tolerance", "Result", "Folded into it"]
     rows = [_row(layer, ", ".join(layer.folded)) for layer in report.layers]
     first = next((i for i, layer in enumerate(report.layers) if not layer.passed), None)
     if first is None or report.passed:

@@ -9,7 +9,6 @@ from ._base import Report
 from ._sections import Section, printable, sections
 
 _STYLES = {"": "", "good": "green", "bad": "red", "warn": "yellow"}
-_ROUTINE_ROWS = 8
 
 
 def text(content: str, tone: str = "") -> Text:
@@ -29,13 +28,7 @@ def render(report: Report) -> Group:
 
 
 def _table(section: Section) -> Table:
-    used = [i for i in range(len(section.columns)) if any(row.cells[i] for row in section.rows)]
-    table = Table(*(Column(section.columns[i], overflow="fold") for i in used), box=box.SIMPLE_HEAD)
-    routine = 0
+    table = Table(*(Column(name, overflow="fold") for name in section.columns), box=box.SIMPLE_HEAD)
     for row in section.rows:
-        routine += row.routine
-        if not row.routine or routine <= _ROUTINE_ROWS:
-            table.add_row(*(text(row.cells[i], row.tone) for i in used))
-    if routine > _ROUTINE_ROWS:
-        table.add_row(f"and {routine - _ROUTINE_ROWS} more: see --report", style="dim")
+        table.add_row(*(text(cell, row.tone) for cell in row.cells))
     return table
