@@ -1,11 +1,11 @@
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 from tests.export.engine.support import images, write_graph
 from trainops_export import ExportError, verify
 from trainops_export._onnx_file import load_onnx, save_onnx
-from trainops_export._parity._onnxruntime import cpu_session
 from trainops_export.engine._batch_norm_nodes import insert_batch_norm_plugins, replace_plugins
 from trainops_export.engine._nodes import is_plugin, settings_of
 from trt_plugins._batch_norm import IDENTITY, LEAKY_RELU, RELU, SILU, BatchNorm
@@ -77,7 +77,10 @@ def test_only_what_is_exact_is_fused_and_the_way_back_agrees(tmp_path, rest, exp
         "{y = BatchNormalization<epsilon = 0.25>(x, row, row, half, half) " + rest + "}",
     )
     feeds = {"x": np.random.default_rng(0).standard_normal((9, 2), np.float32)}
-    back, wanted = (cpu_session(p).run(None, feeds) for p in (tmp_path / "back.onnx", plain))
+    back, wanted = (
+        onnxruntime.InferenceSession(p, providers=["CPUExecutionProvider"]).run(None, feeds)
+        for p in (tmp_path / "back.onnx", plain)
+    )
     np.testing.assert_allclose(back, wanted, rtol=1e-6)
 
 
