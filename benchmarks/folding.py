@@ -129,7 +129,8 @@ def compare_models(folder: Path) -> list[Table]:
 
 def repeated_blocks(count: int) -> onnx.ModelProto:
     """Blocks of two convs and a bare batch norm in parallel: eight nodes each."""
-    random, nodes, weights = np.random.default_rng(0), [], []
+    random, weights = np.random.default_rng(0), []
+    nodes: list[onnx.NodeProto] = []
 
     def add(op: str, inputs: list[str], shapes: list[tuple[int, ...]], pad: int = 0) -> str:
         name = f"node{len(nodes)}"

@@ -17,6 +17,7 @@ from onnx_ir.passes import common as passes
 from ._errors import ExportError, explained, summary
 from ._inputs import Tensors, call_arguments, with_batch
 from ._marks import MODULE_KEY, module_of, write_marks
+from ._memory import check_memory
 from ._torch_model import describe, module_outputs, run_model
 
 Axes = dict[str, dict[int, str]]  # for each input, the names of its dynamic axes
@@ -64,10 +65,9 @@ def dynamic_axes(inputs: Tensors, batch: bool, others: Sequence[str]) -> Axes:
 
 def capture(module: torch.nn.Module, inputs: Tensors, axes: Axes, opset: int) -> ir.Model:
     batched = [name for name in inputs if axes[name].get(0) == BATCH]
-    fix = ""
-    if batched and len(inputs[batched[0]]) == 1:  # torch.export takes a size of 1 for a constant
-        inputs = with_batch(inputs, batched, 2)
-        fix = " If the model takes only a batch of 1, use --static-batch."
+    inputs = with_batch(inputs, batched, 2)  # torch.export takes a size of 1 for a constant
+    check_memory(module, inputs)
+    fix = " If the model takes only one batch size, use --static-batch." if batched else ""
     outputs = output_names(module, inputs, fix)
 
     args, kwargs = call_arguments(module, {name: x.clone() for name, x in inputs.items()})

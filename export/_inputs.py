@@ -19,7 +19,7 @@ Array = torch.Tensor | np.ndarray
 Inputs = Array | Sequence[Array] | Mapping[str, Array]
 Tensors = dict[str, torch.Tensor]
 
-MAX_ELEMENTS = 2**28  # a GiB in fp32, before any activation
+MAX_ELEMENTS = 2**27  # half a GiB in fp32, before any activation
 _DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 _ALIASES = {"": "float32", "fp32": "float32", "float": "float32", "long": "int64", "int": "int64"}
 _FORM = "Write it like 1x3x224x224, or with a name and a type, like tokens=1x128:int64."
@@ -57,9 +57,11 @@ def random_inputs(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
             )
         if "float" in spec.dtype:
             tensors.append(torch.randn(shape, generator=generator))
+        elif spec.dtype not in _DTYPES:
+            raise ExportError(f"Cannot make up values for the input {spec}. Give --data.")
         else:
             values = torch.randint(256 if spec.dtype == "uint8" else 2, shape, generator=generator)
-            values[..., :1] = 1 if shape else 0  # no mask hides everything
+            torch.atleast_1d(values)[..., 0] = 1  # no mask hides everything
             tensors.append(values.to(getattr(torch, spec.dtype)))
     return tensors
 
@@ -70,6 +72,19 @@ def random_example(specs: Sequence[TensorSpec]) -> Inputs:
     if names and len(set(names)) < len(specs):
         raise ExportError("Give every --input a name of its own, or give none a name.")
     return dict(zip(names, tensors, strict=True)) if names else tensors
+
+
+def random_for(specs: Sequence[TensorSpec], size: int | None = None) -> Inputs:
+    """Random inputs for a graph: a batch of 2, and `size` along its other dynamic axes."""
+    sized = []
+    for spec in specs:
+        shape: list[int | str] = []
+        for axis, given in enumerate(spec.shape):
+            if (chosen := given if isinstance(given, int) else size if axis else 2) is None:
+                raise ExportError(f"The input {spec} has no fixed size. Give --input or --data.")
+            shape.append(chosen)
+        sized.append(TensorSpec(spec.name, spec.dtype, shape))
+    return random_inputs(sized)
 
 
 def load_data(path: PathLike) -> Inputs:

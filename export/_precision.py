@@ -41,7 +41,7 @@ def measure_peaks(model: ir.Model, batches: Iterable[Arrays]) -> dict[str, float
         return {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         save_onnx(probe, Path(folder, "model.onnx"))
-        session = cpu_session(Path(folder, "model.onnx"))
+        session = cpu_session(Path(folder, "model.onnx"), optimised=False)
         peaks = np.max([list(run_session(session, feeds).values()) for feeds in batches], axis=0)
     return {value.name or "": float(peak) for value, peak in zip(values, peaks, strict=True)}
 

@@ -81,6 +81,7 @@ def export(
                 engine_options=flags,
             )
         except ParityError as failure:
+            assert isinstance(failure.report, ExportReport)
             failure.report.notes[:0] = notes
             raise
         report.notes[:0] = notes

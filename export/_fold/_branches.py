@@ -147,7 +147,7 @@ def _kernel(term: _Term, host: ir.Node) -> _Kernel:
     pads = padding(term.conv, weight.shape[2:])
     assert pads is not None
     dilations = attribute(term.conv, "dilations", [1] * (weight.ndim - 2))
-    taps = [np.arange(size) * dilations[i] - pads[0, i] for i, size in enumerate(weight.shape[2:])]
+    taps = [np.arange(weight.shape[2 + i]) * step - pads[0, i] for i, step in enumerate(dilations)]
     return _Kernel(weight, bias, taps)
 
 

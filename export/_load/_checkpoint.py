@@ -18,7 +18,7 @@ State = dict[str, Any]
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _COUNTERS = ("num_batches_tracked", "n_averaged")  # inference reads neither
-_AVERAGED = re.compile(r"(?<![a-zA-Z])(?:ema|swa|averaged)|Ema|EMA")
+_AVERAGED = re.compile(r"(?<![a-zA-Z])(?:ema|swa|averaged)(?![a-z])|Ema|EMA")
 
 
 def load_weights(

@@ -10,6 +10,7 @@ from .._report import TensorSpec
 from ._backend import Backend
 
 MAX_BATCH = 16
+VALUES_PER_BATCH = 2**20  # of the input; every layer of one batch is held in memory
 
 
 def batches_for(
@@ -28,7 +29,8 @@ def batches_for(
     least, most = (
         (axis, axis) if isinstance(axis, int) else (ranges or {}).get(axis, (1, MAX_BATCH))
     )
-    size = min(most, max(least, MAX_BATCH))
+    fitting = VALUES_PER_BATCH * count // sum(data[name].numel() for name in batched)
+    size = min(most, max(least, 2, min(fitting, MAX_BATCH)))
 
     batches = []
     for start in range(0, count, size):

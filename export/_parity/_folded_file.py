@@ -1,23 +1,24 @@
 """Holds a folded ONNX file against its source, where there is no PyTorch model to ask."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from .._errors import ExportError
 from .._files import PathLike
-from .._inputs import Inputs, matched
+from .._inputs import Inputs, matched, random_for
 from .._report import ParityReport
 from .._torch_model import describe
 from ._batches import batches_for
 from ._compare import compare_output, error_of, joined, tolerance_for
-from ._onnxruntime import OnnxRuntime, cpu_session
-from ._verify import random_for
+from ._onnxruntime import OnnxRuntime
+
+_SIZES_TO_TRY = (64, 224)  # for dynamic axes other than the batch
 
 
 class _Unoptimised(OnnxRuntime):
-    def session(self, path: Path) -> object:
-        return cpu_session(path, optimised=False)
+    optimised = False
 
 
 def compare_files(
@@ -27,7 +28,7 @@ def compare_files(
     report = ParityReport(str(folded), "onnxruntime", "not run", reference="the source file")
     try:
         before = _Unoptimised(source)
-        inputs = random_for(before.inputs) if inputs is None else inputs
+        inputs = _inputs_that_run(before) if inputs is None else inputs
     except ExportError as reason:
         report.notes.append(f"The result was not checked. {reason}")
         return report
@@ -59,6 +60,16 @@ def compare_files(
     report.input_shapes = list(dict.fromkeys(map(describe, batches)))
     report.samples = sum(len(np.atleast_1d(next(iter(feed.values())))) for feed in feeds)
     return report
+
+
+def _inputs_that_run(source: OnnxRuntime) -> Inputs:
+    for size in _SIZES_TO_TRY:
+        with suppress(ExportError):
+            inputs = matched(random_for(source.inputs, size), source.inputs)
+            outputs = source.run({name: x.numpy() for name, x in inputs.items()}).values()
+            if all(np.array_equal(y, y) for y in outputs):  # no NaN
+                return inputs
+    raise ExportError("The source fails on random inputs. Give --input or --data.")
 
 
 def _nudged(array: np.ndarray, precision: str) -> np.ndarray:

@@ -22,6 +22,7 @@ _BF16, _FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 class OnnxRuntime(Backend):
     graph: ir.Model
+    optimised = True
 
     def __init__(self, path: Path) -> None:
         graph = load_onnx(path)
@@ -33,6 +34,8 @@ class OnnxRuntime(Backend):
         )
         self.path = path
         self._session = self.session_for(graph) if self.prepare() else self.session(path)
+        # Later sessions have outputs inside the graph, on which ONNX Runtime's fusions can crash.
+        self.optimised = False
 
     def prepare(self) -> bool:
         """Changes `graph` if the file cannot run as it is, and says whether it did."""
@@ -49,7 +52,7 @@ class OnnxRuntime(Backend):
         return had_plugins or self.precision == "bf16"
 
     def session(self, path: Path) -> Any:
-        return cpu_session(path)
+        return cpu_session(path, self.optimised)
 
     def session_for(self, model: ir.Model) -> Any:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -60,12 +63,11 @@ class OnnxRuntime(Backend):
         return run_session(self._session, feeds)
 
     def layer_errors(self, feeds: Arrays, references: Arrays) -> dict[str, float]:
-        """A second session shows the layers, because outputs inside a graph prevent fusions."""
         results = run_session(self.session_for(with_outputs(self.graph, list(references))), feeds)
         return {name: largest_difference(results[name], references[name]) for name in references}
 
 
-def cpu_session(path: Path, optimised: bool = True) -> Any:
+def cpu_session(path: Path, optimised: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.enable_cpu_mem_arena = False

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._errors import explained, summary
 from .._inputs import Tensors
 from .._marks import Mark
+from .._memory import check_memory
 from .._torch_model import Model, describe, inference_copy, module_outputs, run_model
 from ._compare import error_of
 
@@ -25,6 +26,7 @@ Observer = Callable[[str, int, torch.Tensor], None]  # module, number of its cal
 
 class Reference:
     def __init__(self, model: Model, precision: str, example: Tensors) -> None:
+        check_memory(model, example)
         self.notes: list[str] = []
         self._is_program = isinstance(model, torch.export.ExportedProgram)
         self.dtype, self.module = torch.float32, inference_copy(model)

@@ -8,10 +8,10 @@ import numpy as np
 
 from .._errors import ExportError, ParityError, check_choice
 from .._files import PathLike, existing_file
-from .._inputs import Inputs, Tensors, matched, random_inputs
+from .._inputs import Inputs, Tensors, matched, random_for
 from .._marks import Mark, folded_before, read_marks
 from .._progress import step
-from .._report import Comparison, ParityReport, TensorSpec
+from .._report import Comparison, ParityReport
 from .._torch_model import Model, describe
 from ..engine._cuda_backend import OnnxRuntimeCuda
 from ..engine._plugins_backend import Plugins
@@ -83,17 +83,6 @@ def assert_parity(
 def check_tolerance(tolerance: float | None) -> None:
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ExportError(f"The tolerance must be a finite number from 0 up, not {tolerance}.")
-
-
-def random_for(specs: list[TensorSpec]) -> Inputs:
-    sized = []
-    for spec in specs:
-        if any(isinstance(size, str) for size in spec.shape[1:]):
-            raise ExportError(f"The input {spec} has no fixed size. Give --input or --data.")
-        sized.append(
-            TensorSpec(spec.name, spec.dtype, [2 if isinstance(n, str) else n for n in spec.shape])
-        )
-    return random_inputs(sized)
 
 
 def _judge(

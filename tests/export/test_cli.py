@@ -83,6 +83,7 @@ def test_failed_parity_is_exit_1_with_a_report_and_the_old_file(tmp_path):
         (f"export {NET} --input 1x3x8x8 --weights net.onnx", "net.onnx is an input"),
         (f"export {NET} --input 1x4x8x8", "The model fails on the input"),
         (f"export {NET} --input 9999x3x9999x9999", "limit"),
+        ("export torch.nn:Upsample --arg scale_factor=999 --input 1x3x1200x1200", "needs about"),
         (f"export {NET} --input 1x3x8x8 --arg depth=3", "unexpected keyword argument 'depth'"),
         (f"export {NET} --input 1x3x8x8 --ema", "Add --weights"),
         (f"export {NET} --input 1x3x8x8 --batch 1:2:4", "Add --engine"),

@@ -204,3 +204,14 @@ def test_bad_input_gets_a_short_message(path, model, inputs, options, message):
         export(model, inputs, path, **options)
     assert len(str(refusal.value)) < 600
     assert not list(path.parent.iterdir())
+
+
+def test_torch_transformers_with_masks_in_fp16(path):
+    def forward(self, ids):
+        return self.encoder(self.words(ids), src_key_padding_mask=ids == 0)
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    model, ids = Composed(forward, words=nn.Embedding(9, 16), encoder=encoder), [[3, 1, 4, 0, 0]]
+    report = export(model, torch.tensor(ids), path, precision="fp16", dynamic=["1=length"])
+    assert report.passed and len(report.parity.layers) >= 8
+    assert torch.backends.mha.get_fastpath_enabled()

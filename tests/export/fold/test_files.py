@@ -161,3 +161,11 @@ def test_a_model_over_the_limit_has_a_side_file_that_moves_with_it(tmp_path, mod
     (folder / "big.onnx.data").unlink()
     with pytest.raises(ExportError, match=r"big\.onnx\.data, which is missing"):
         fold("second/big.onnx", "out.onnx")
+
+
+def test_dynamic_sizes_are_chosen_for_the_check_but_nan_proves_nothing(tmp_path):
+    g = Graph("n", 4, "height", "width")
+    y = g.bn(g.conv("x", 4, 4), 4)
+    assert fold(saved(g.model(y), tmp_path), tmp_path / "out.onnx").passed
+    report = fold(saved(g.model(g.op("Log", y)), tmp_path), tmp_path / "out.onnx")
+    assert report.parity.status == "not run" and "--data" in report.parity.notes[0]
