@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.measure import Step, extra_bytes, nccl_group, wall_times
+from benchmarks.measure import Step, extra_bytes, gpu_time, nccl_group, wall_times
 from benchmarks.table import Table
 from trainops.cross_entropy import ArcFace, ShardedClassifier, SparseSGD
 
@@ -24,6 +24,8 @@ WORKSPACE = 256 * MIB
 MARGIN = ArcFace()
 SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
 SAMPLE_RATE = 0.1
+# How often to time the peers that take far longer. Liger can take seconds.
+_FAR_BEHIND = {"eager": 10, "Cut CE": 10, "Liger": 1}
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of features, weight and target
 
@@ -165,16 +167,30 @@ def _sampled(shape: tuple[int, int, int]) -> Problem:
 
 
 def _measure(steps: dict[str, Step]) -> tuple[dict[str, float], dict[str, float]]:
-    """Milliseconds and extra MiB. Liger is timed once, as it can take seconds."""
-    seconds = wall_times({name: step for name, step in steps.items() if name != "Liger"}, 5, 4)
-    memory = {name: extra_bytes(step) / MIB for name, step in steps.items() if name != "Floor"}
-    if "Liger" in steps:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        steps["Liger"]()
-        torch.cuda.synchronize()
-        seconds["Liger"] = time.perf_counter() - start
-    return {name: 1e3 * t for name, t in seconds.items()}, memory
+    """Milliseconds and extra MiB."""
+    # Matrix products run the GPU into its power limit, which slows whatever comes next. So the
+    # close contenders run for long, and in both orders.
+    close = {name: step for name, step in steps.items() if name not in _FAR_BEHIND}
+    forth, back = (
+        wall_times(dict(order), 2, 10) for order in (close.items(), reversed(close.items()))
+    )
+    seconds = {name: (forth[name] + back[name]) / 2 for name in close}
+    memory = {}
+    for name, step in steps.items():
+        if name != "Floor":
+            memory[name] = extra_bytes(step) / MIB
+        if name in _FAR_BEHIND:
+            seconds[name] = _mean_seconds(step, _FAR_BEHIND[name])
+    return {name: 1e3 * seconds[name] for name in steps}, memory
+
+
+def _mean_seconds(warm_step: Step, repeats: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        warm_step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
 
 
 def linear_tables() -> list[Table]:
@@ -183,7 +199,7 @@ def linear_tables() -> list[Table]:
         "Wall time of forward and backward in bf16. trainops exchanges through an explicit NCCL "
         f"group of {nccl_group().size()}; the peers exchange nothing. The floor is the three bare "
         "matrix products. 256 MiB is `max_workspace_bytes`. Cut Cross-Entropy runs without its "
-        "gradient filter.",
+        "gradient filter. The close contenders run ten steps at a time, in both orders.",
     )
     memory = Table("Linear head: extra MiB", "The peak of the same steps, gradients included.")
     for shape in (FACES, WORDS):
@@ -203,12 +219,16 @@ def arcface_table() -> Table:
         "{} rows x {} features x {:,} classes, fp32 weights under bf16 autocast. ".format(*FACES)
         + "A full step includes sampling, and SGD with momentum and weight decay on those rows.",
     )
-    for work, steps in (
-        ("forward and backward", arcface_steps),
-        (f"full step, {SAMPLE_RATE:.0%} sampled", sampled_steps),
-    ):
-        for unit, figures in zip(("ms", "MiB"), _measure(steps()), strict=True):
-            table.rows.append({"Work": f"{work}: {unit}", **figures})
+    works = {
+        "forward and backward": arcface_steps(),
+        f"full step, {SAMPLE_RATE:.0%} sampled": sampled_steps(),
+    }
+    figures = {work: _measure(steps) for work, steps in works.items()}
+    for work, steps in works.items():
+        millis, mib = figures[work]
+        busy = {name: 1e3 * gpu_time(step) for name, step in steps.items()}
+        for unit, row in (("wall ms", millis), ("GPU ms", busy), ("MiB", mib)):
+            table.rows.append({"Work": f"{work}: {unit}", **row})
     return table
 
 
@@ -225,7 +245,7 @@ def scaling_table() -> Table:
             torch.cuda.empty_cache()
             before = torch.cuda.memory_allocated()
             step = build((*FACES[:2], classes))
-            row[f"{name}: ms"] = 1e3 * wall_times({name: step}, rounds=3, repeats=1)[name]
+            row[f"{name}: ms"] = 1e3 * wall_times({name: step}, rounds=1, repeats=4)[name]
             row[f"{name}: GiB"] = (
                 torch.cuda.memory_allocated() - before + extra_bytes(step)
             ) / 2**30
@@ -244,7 +264,8 @@ def _sampled_training(shape: tuple[int, int, int]) -> Step:
 
 
 def run() -> list[Table]:
-    return [*linear_tables(), arcface_table(), scaling_table()]
+    # The ArcFace table comes last, since its profiler slows every later launch.
+    return [*linear_tables(), scaling_table(), arcface_table()]
 
 
 if __name__ == "__main__":

@@ -38,8 +38,9 @@ class Batches:
             return cls(group, rows, limit)
         # On a stream of its own, the host waits for the sizes and not for the backbone.
         with torch.cuda.stream(_side_stream(own.device)) if own.is_cuda else nullcontext():
-            sizes = _groups.all_gather(torch.full((1,), rows, device=own.device), group)
-            return cls(group, rows, max(sizes.flatten().tolist()))
+            largest = torch.tensor([rows], device=own.device)
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+            return cls(group, rows, int(largest))
 
     def join(self, own: Tensor, padding: int = 0) -> Tensor:
         if self.group is None:

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ._batches import Batches
+from ._margins import Margin
 from ._stages import wide
 from ._unit_rows import unit_rows
 
@@ -22,6 +24,21 @@ class Projection:
     weight: Tensor  # (classes, in_features), in the parameter's dtype
     bias: Tensor | None
     normalise: bool
+
+    @classmethod
+    def of(
+        cls,
+        own_features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        margin: Margin | None,
+        dtype: torch.dtype,
+        batches: Batches,
+    ) -> "Projection":
+        """Of all ranks' features. Under a margin, they take the length of its scale."""
+        if margin is not None:
+            own_features = unit_rows(own_features, wide(dtype)).mul_(margin.scale)
+        return cls(batches.join(own_features.to(dtype)), weight, bias, margin is not None)
 
     def chunks(self, workspace_bytes: int | None) -> list[slice]:
         """Runs of classes that fit the workspace. The first is the widest."""
@@ -42,7 +59,7 @@ class Projection:
             # Where it costs next to nothing, recomputing a few classes pays for the joined
             # features and their gradient: sharding then adds nothing to the logits' own memory.
             few = 2 * gradient_bytes // class_bytes
-            width = classes - few if 64 * few < classes else classes
+            width = classes - few if 256 * few < classes else classes
         elif workspace_bytes < class_bytes:
             raise ValueError(
                 f"max_workspace_bytes={workspace_bytes} is too small: with {rows} rows on all "

@@ -165,9 +165,8 @@ class ShardedClassifier(nn.Module):
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k must be between 1 and {self.num_classes}, not {k}.")
         rows, dtype, batches = self._prepare(features)
-        joined = batches.join(rows.to(dtype))
-        projection = Projection(joined, self.weight, self.bias, self.margin is not None)
-        best = joined.new_empty((len(joined), 0)), joined.new_empty((len(joined), 0)).long()
+        projection = Projection.of(rows, self.weight, self.bias, self.margin, dtype, batches)
+        best = projection.features[:, :0], projection.features[:, :0].long()
         for chunk in projection.chunks(self.max_workspace_bytes):
             scores, columns = projection.logits(chunk)[0].topk(min(k, chunk.stop - chunk.start))
             found = scores, columns + self.classes.start + chunk.start
@@ -233,8 +232,6 @@ class ShardedClassifier(nn.Module):
             )
         _stages.load_kernels(features)
         rows = as_rows(features)
-        if self.margin is not None:
-            rows = self.margin.scale * F.normalize(rows.to(_stages.wide(dtype)))
         return rows, dtype, Batches.agree(rows, self._checked_group(), self.max_batch_size)
 
     def _checked_group(self) -> ProcessGroup | None:

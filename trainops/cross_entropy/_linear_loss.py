@@ -32,17 +32,13 @@ class Step:
 
 
 class LinearLoss(torch.autograd.Function):
-    """Forward ends on the first chunk and keeps it. Backward starts there and recomputes the rest.
-
-    With a margin, the features come in at the length of its scale.
-    """
+    """Forward ends on the first chunk and keeps it. Backward starts there and redoes the rest."""
 
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, step: Step
     ) -> Tensor:
-        joined = step.batches.join(features.to(step.dtype))
-        projection = Projection(joined, weight, bias, normalise=step.margin is not None)
+        projection = Projection.of(features, weight, bias, step.margin, step.dtype, step.batches)
         ctx.step, ctx.chunks = step, projection.chunks(step.workspace_bytes)
 
         statistics, smoothing = None, step.label_smoothing > 0
@@ -66,17 +62,17 @@ class LinearLoss(torch.autograd.Function):
         )
         if slope is not None:
             terms[:, _stages.TARGET_GRADIENT].mul_(slope)
-        ctx.save_for_backward(joined, weight, bias, terms, divisor)
+        ctx.save_for_backward(features, projection.features, weight, bias, terms, divisor)
         return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        joined, weight, bias, terms, divisor = ctx.saved_tensors
+        features, joined, weight, bias, terms, divisor = ctx.saved_tensors
         step, (for_features, for_weight, for_bias, _) = ctx.step, ctx.needs_input_grad
         projection = Projection(joined, weight, bias, normalise=step.margin is not None)
         wide = _stages.wide(step.dtype)
-        d_joined = torch.empty_like(joined, dtype=wide) if for_features else None
+        d_joined = joined.new_empty(joined.shape, dtype=wide) if for_features else None
         d_weight = weight.new_empty(weight.shape) if for_weight else None
         d_bias = torch.empty_like(bias) if for_bias else None
 
@@ -96,6 +92,8 @@ class LinearLoss(torch.autograd.Function):
             del logits, factors
 
         d_features = None if d_joined is None else step.batches.return_gradient(d_joined)
+        if d_features is not None and step.margin is not None:
+            unit_rows_backward(d_features.mul_(step.margin.scale), features.to(wide))
         return d_features, d_weight, d_bias, None
 
 

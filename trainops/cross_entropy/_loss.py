@@ -67,25 +67,23 @@ def sharded_cross_entropy(
     class_start = _shard_start(logits.shape[-1], num_classes, class_start, group)
     if weight is not None:
         weight = _as_class_weight(weight, num_classes, logits)
-    _stages.load_kernels(logits)
-    loss = _ShardedLoss.apply(
-        as_rows(logits),
-        labels,
-        weight,
-        group,
-        class_start,
-        num_classes,
-        ignore_index,
-        label_smoothing,
-        z_loss,
-        reduction,
-        # A compiled backward may not write to what forward saved.
-        inplace_backward and not torch.compiler.is_compiling(),
-    )
+    tensors = as_rows(logits), labels, weight
+    options = class_start, num_classes, ignore_index, label_smoothing, z_loss, reduction
+    has_extension = _stages.load_kernels(logits)
+    if torch.compiler.is_compiling():  # whose backward may not write to what forward saved
+        loss = _ShardedLoss.apply(*tensors, group, *options, False)
+    elif has_extension:
+        group_name = None if group is None else group.group_name
+        native = torch.ops._trainops_cross_entropy.sharded_loss.default
+        loss = native(*tensors, group_name, *options, inplace_backward)
+    else:
+        loss = _ShardedLoss.apply(*tensors, group, *options, inplace_backward)
     return loss.view(target.shape) if reduction == "none" else loss
 
 
 class _ShardedLoss(torch.autograd.Function):
+    """Composes the stages. csrc/cross_entropy/node.cpp does the same in less host time."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -69,7 +69,7 @@ class Shard(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.rows.__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Shard({self.rows}, from class {self.class_start} of {len(self)})"
 
 

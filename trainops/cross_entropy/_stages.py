@@ -27,7 +27,7 @@ SOFTMAX_FACTOR, SMOOTHING, TARGET_GRADIENT = range(1, 4)
 _BLOCK_ELEMENTS = 1 << 21
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_library = torch.library.Library("trainops", "FRAGMENT")
+_library = torch.library.Library("_trainops_cross_entropy", "FRAGMENT")
 
 
 def operator(*mutated: str) -> Callable[[_Function], _Function]:
@@ -37,14 +37,14 @@ def operator(*mutated: str) -> Callable[[_Function], _Function]:
         name = function.__name__
         _library.define(name + torch.library.infer_schema(function, mutates_args=mutated))
         _library.impl(name, function, "CompositeExplicitAutograd")
-        return getattr(torch.ops.trainops, name).default
+        return getattr(torch.ops._trainops_cross_entropy, name).default
 
     return define
 
 
-def load_kernels(tensor: Tensor) -> None:
-    if tensor.is_cuda:
-        _extension.available("cross_entropy")
+def load_kernels(tensor: Tensor) -> bool:
+    """Loads the extension if `tensor` needs it. Returns whether it will serve `tensor`."""
+    return tensor.is_cuda and _extension.available("cross_entropy")
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -145,18 +145,18 @@ def logit_gradient(
         gradient[rows] = at_target.where(is_target, block).mul_(factors[rows, None])
 
 
-@torch.library.register_fake("trainops::row_statistics")
+@torch.library.register_fake("_trainops_cross_entropy::row_statistics")
 def _(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty((logits.shape[0], 6), dtype=wide(logits.dtype))
 
 
-@torch.library.register_fake("trainops::row_losses")
+@torch.library.register_fake("_trainops_cross_entropy::row_losses")
 def _(statistics: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     rows, reduction, empty = statistics.shape[1], arguments[-1], statistics.new_empty
     return empty((rows,) if reduction == "none" else ()), empty((rows, 4)), empty(())
 
 
-@torch.library.register_fake("trainops::logit_gradient")
+@torch.library.register_fake("_trainops_cross_entropy::logit_gradient")
 def _(*_: Any) -> None:
     return None
 

@@ -41,6 +41,7 @@ def check_step(device, batches, classes, dtype=torch.float64, autocast=None, wid
         assert relative_error(parameter.grad, whole[name].grad[own_classes(classes)]) < tolerance
 
 
+@pytest.mark.sanitize
 @given(
     rows=st.integers(1, 20),
     classes=st.sampled_from([2, 9, 300, 1501]),
@@ -77,7 +78,7 @@ def test_ranks_equal_one_process(ranks_on_device, device, batches, classes):
         (torch.float32, None),
         (torch.bfloat16, None),
         (torch.float16, None),
-        (torch.float32, torch.bfloat16),
+        pytest.param(torch.float32, torch.bfloat16, marks=pytest.mark.sanitize),
         (torch.float32, torch.float16),
         (torch.bfloat16, torch.float16),
     ],

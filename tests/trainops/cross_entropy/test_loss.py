@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 from trainops.cross_entropy import ShardedCrossEntropyLoss, class_range, sharded_cross_entropy
 
@@ -53,6 +54,7 @@ def test_class_ranges_tile_the_classes_with_the_remainder_first(classes, size):
     assert [len(r) for r in ranges] == [classes // size + (i < classes % size) for i in range(size)]
 
 
+@pytest.mark.sanitize
 @given(
     leading=st.lists(st.integers(1, 5), min_size=1, max_size=3),
     # Around a vector, a warp's step and the parts into which the kernels split a row.
@@ -116,6 +118,7 @@ def padded(before, after):
     return lambda x: F.pad(x, (before, after), value=torch.nan)[:, before : before + x.shape[1]]
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize(
     "view",
@@ -135,6 +138,7 @@ def test_any_layout(device, view, inplace):
         check(view(logits).clone(), target, view=view, inplace_backward=inplace)
 
 
+@pytest.mark.sanitize
 def test_a_label_in_any_column(device):
     logits = torch.randn(1100, 1100, device=device).bfloat16()
     check(logits, torch.arange(1100, device=device), label_smoothing=0.1, reduction="none")
@@ -226,6 +230,29 @@ def test_inplace_backward_fails_loudly_where_the_logits_are_still_needed(device)
     loss = sharded_cross_entropy(inputs.requires_grad_().tanh(), target, 6, inplace_backward=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_what_autograd_offers_around_the_loss(device):
+    logits, target = problem(device, (4, 6))
+    whole = exact(logits)
+    F.cross_entropy(whole, target).backward()
+
+    def loss(x):
+        return sharded_cross_entropy(x + 0, target, 6)
+
+    assert not loss(logits).requires_grad
+    logits.requires_grad_()
+    with torch.inference_mode():
+        assert not loss(logits).requires_grad
+    twice = loss(logits)
+    twice.backward(retain_graph=True)
+    twice.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        twice.backward()
+    checkpoint(loss, logits, use_reentrant=False).backward()
+    assert_rounded(logits.grad, 3 * whole.grad)
+    with pytest.raises(RuntimeError, match=r"double backward|does not require grad"):
+        torch.autograd.grad(loss(logits), logits, create_graph=True)[0].sum().backward()
 
 
 def test_autocast_changes_nothing(device):

@@ -10,7 +10,7 @@ SAMPLE = Path(__file__).parents[3] / "samples" / "arcface.py"
 
 
 def resume(checkpoint, device):
-    return runpy.run_path(SAMPLE)["train"](checkpoint, 4, torch.device(device))
+    return runpy.run_path(str(SAMPLE))["train"](checkpoint, 4, torch.device(device))
 
 
 def test_the_arcface_sample_learns_and_resumes_on_more_ranks(ranks_on_device, device, tmp_path):

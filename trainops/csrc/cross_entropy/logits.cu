@@ -7,18 +7,16 @@
 namespace trainops::cross_entropy {
 namespace {
 
-// For each pass: the 16-byte loads that a thread has in flight, the blocks that share an SM's
-// registers, and the classes that a warp takes.
-constexpr int kStatisticsLoads = 4, kStatisticsBlocks = 8, kStatisticsClasses = 4096;
-constexpr int kGradientLoads = 2, kGradientBlocks = 12, kGradientClasses = 512;
-// The statistics pass takes longer runs once this many warps have work, to leave less to merge.
-constexpr int64_t kStatisticsWarps = 65536;
-
-// Doubles need twice the registers.
+// 16-byte loads that each thread has in flight.
+constexpr int kLoads = 4;
+// Allows 64 registers for floats. Left to aim for more blocks, ptxas issues loads two at a time.
 template <typename T>
-constexpr int blocks_per_sm(int with_floats) {
-  return with_floats * sizeof(float) / sizeof(Wide<T>);
-}
+constexpr int kBlocksPerSm = std::is_same_v<T, double> ? 4 : 8;
+// The classes that a warp takes in each pass.
+constexpr int kStatisticsClasses = 4096;
+constexpr int kGradientClasses = 1024;
+// The statistics pass takes more once this many warps have work, to leave less to merge.
+constexpr int64_t kStatisticsWarps = 65536;
 
 // A warp's part of a row.
 struct Part {
@@ -72,7 +70,7 @@ __device__ inline Batch<Wide<T>, K, N> read(const T* logits, int first) {
 
 // Calls visit(batch) over the columns from `begin` to `end`. Runs start where `aligned` allows
 // 16-byte accesses; the few logits before the first and after the last come singly.
-template <int kLoads, typename T, typename Visit>
+template <typename T, typename Visit>
 __device__ inline void sweep(const T* logits, const T* aligned, int begin, int end, Visit visit) {
   constexpr int N = kVectorWidth<T>, kStep = kWarp * N;
   const int lane = lane_index();
@@ -103,7 +101,7 @@ __device__ inline Statistics<W> warp_merge(const Statistics<W>& own) {
 }
 
 template <typename T, bool kSmoothing, bool kWeighted>
-__global__ void __launch_bounds__(kThreads, blocks_per_sm<T>(kStatisticsBlocks))
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<T>)
     statistics_kernel(Shard shard, int64_t ignore_index, unsigned parts, int span,
                       Statistics<Wide<T>>* out) {
   using W = Wide<T>;
@@ -143,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm<T>(kStatisticsBlocks))
     // The two sides of the target in turn: masking it would cost two instructions for each logit.
 #pragma unroll 1
     for (int begin = 0, end = part.target; begin < part.width; begin = end + 1, end = part.width) {
-      sweep<kStatisticsLoads>(logits, logits, begin, end, add);
+      sweep(logits, logits, begin, end, add);
     }
   }
   own = warp_merge(own);
@@ -163,10 +161,10 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename T, bool kWeighted>
-__global__ void __launch_bounds__(kThreads, blocks_per_sm<T>(kGradientBlocks - 2 * kWeighted))
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<T>)
     gradient_kernel(Shard shard, Upstream upstream, unsigned parts, T* gradient, int64_t stride) {
   using W = Wide<T>;
-  // Backwards, to start with what the statistics pass left in L2.
+  // Backwards, to start with what the statistics pass may have left in L2.
   const int64_t index = shard.rows * parts - 1 - warp_index();
   if (index < 0) return;
   const Part part = part_of(shard, stride, index, parts, kGradientClasses);
@@ -181,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm<T>(kGradientBlocks - 2
   const W softmax_factor = factor * terms.softmax_factor, smoothing = factor * terms.smoothing;
   const bool has_softmax = terms.softmax_factor != 0;  // an ignored row may hold anything
 
-  sweep<kGradientLoads>(logits, out, 0, part.width, [&](const auto& batch) {
+  sweep(logits, out, 0, part.width, [&](const auto& batch) {
     constexpr int N = std::decay_t<decltype(batch)>::kRunWidth;
 #pragma unroll
     for (int k = 0; k < batch.kRuns; ++k) {

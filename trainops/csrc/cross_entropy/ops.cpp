@@ -1,6 +1,7 @@
 // The CUDA implementations of the ops that trainops/cross_entropy defines. The Python side checks
 // what users pass; the checks here keep the kernels inside their buffers.
-#include <ATen/core/Tensor.h>
+#include "ops.h"
+
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -13,9 +14,6 @@
 
 namespace trainops::cross_entropy {
 namespace {
-
-using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 
 constexpr int64_t kStatisticsColumns = sizeof(Statistics<float>) / sizeof(float);
 constexpr int64_t kTermsColumns = sizeof(Terms<float>) / sizeof(float);
@@ -72,6 +70,8 @@ Matrix matrix_of(const Tensor& tensor) {
   TORCH_CHECK(tensor.dim() == 2 && tensor.is_contiguous(), "expected a contiguous matrix");
   return {dtype_of(tensor), tensor.data_ptr(), tensor.size(0), tensor.size(1)};
 }
+
+}  // namespace
 
 Tensor row_statistics_op(const Tensor& logits, const Tensor& target, int64_t class_start,
                          std::optional<int64_t> ignore_index, const OptionalTensor& class_weight,
@@ -155,9 +155,7 @@ void unit_rows_backward_op(const Tensor& gradient, const Tensor& weight) {
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
-}  // namespace
-
-TORCH_LIBRARY_IMPL(trainops, CUDA, library) {
+TORCH_LIBRARY_IMPL(_trainops_cross_entropy, CUDA, library) {
   library.impl("row_statistics", row_statistics_op);
   library.impl("row_losses", row_losses_op);
   library.impl("logit_gradient", logit_gradient_op);
