@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from ._capture import capture, convert, dynamic_axes, output_names
 from ._errors import ExportError, ParityError, check_choice, listing
 from ._files import PathLike, staged
 from ._fold import fold_graph
-from ._inputs import Inputs, Tensors, load_data, matched, named_inputs, random_inputs
+from ._inputs import Inputs, Tensors, as_feeds, load_data, matched, named_inputs, random_inputs
 from ._marks import read_marks, write_marks
 from ._onnx_file import save_onnx
 from ._parity._backend import tensor_specs
@@ -79,67 +80,59 @@ def export(
             f"{listing(list(engine_options))} only applies to an engine. Add --engine."
         )
     module = inference_copy(model)
-    fresh = check_weights(module)
+    notes = check_weights(module)
     if isinstance(data, str | os.PathLike):
         data = load_data(data)
+    elif data is None and precision == "fp16":
+        notes.append("Ranges were measured on the example only. Give real data too.")
     inputs = _example(model, module, example_inputs, data)
 
     with staged(path) as draft:
         with step("Tracing the model"):
             graph = _to_onnx(model, module, inputs, static_batch, dynamic, opset or least_opset)
-        specs = tensor_specs(graph.graph.inputs)
-        samples = matched(inputs if data is None else data, specs)
-        marks = read_marks(graph)
-        with step("Folding"):
-            folding = fold_graph(graph, str(path), keep=batch_norm != "fold")
-        kept_in_fp32 = []
-        if precision != "fp32":
-            with step(f"Converting to {precision}"):
-                batches = batches_for(specs, samples)
-                peaks = measure_peaks(
-                    graph, ({n: x.numpy() for n, x in b.items()} for b in batches)
-                )
-                kept_in_fp32 = lower_precision(
-                    graph, precision, peaks, cast_io, batch_norm == "plugin"
-                )
-        write_marks(graph, marks)
-        if batch_norm == "plugin":
-            plugins = set(insert_batch_norm_plugins(graph))
-            for fate in (fate for fate in folding.batch_norms if fate.name in plugins):
-                fate.action, fate.reason = "plugin", ""
+        samples = matched(inputs if data is None else data, tensor_specs(graph.graph.inputs))
+        report = _optimise(graph, str(path), samples, batch_norm, precision, cast_io)
         save_onnx(graph, draft)
-
-        interface = tensor_specs(graph.graph.inputs), tensor_specs(graph.graph.outputs)
-        report = ExportReport(str(path), precision, *interface, folding, kept_in_fp32)
         del graph, module  # parity needs the memory
-        if fresh:
-            report.notes.append(
-                f"The running statistics of {listing(fresh)} were never updated. "
-                "Were the trained weights loaded?"
-            )
-        if not static_batch and all(isinstance(size, int) for s in specs for size in s.shape[:1]):
+
+        report.notes += notes
+        if not static_batch and all(isinstance(n, int) for s in report.inputs for n in s.shape[:1]):
             report.notes.append("The captured model fixes the batch size.")
-        if precision == "fp16" and data is None:
-            report.notes.append("Ranges were measured on the example only. Give real data too.")
+        compare = partial(verify, model, inputs=samples, tolerance=tolerance)
         if check:
-            report.parity = verify(
-                model, draft, samples, backend="onnxruntime", tolerance=tolerance
-            )
-            report.parity.artifact = str(path)
+            report.parity = replace(compare(draft, backend="onnxruntime"), artifact=str(path))
             if not report.parity.passed:
                 report.notes.append(f"{path} was not written.")
                 raise ParityError(report)
     if engine is not None:
-        run = partial(verify, model, inputs=samples, backend="tensorrt", tolerance=tolerance)
+        run = partial(compare, backend="tensorrt") if check else None
         try:
-            report.engine = build_engine(
-                path, engine, check=run if check else None, **engine_options
-            )
+            report.engine = build_engine(path, engine, check=run, **engine_options)
         except ParityError as failure:
             assert isinstance(failure.report, EngineReport)
-            report.engine = failure.report
-            raise ParityError(report) from None
+            raise ParityError(replace(report, engine=failure.report)) from None
     return report
+
+
+def _optimise(
+    graph: ir.Model, path: str, samples: Tensors, batch_norm: str, precision: str, cast_io: bool
+) -> ExportReport:
+    """Folding comes before precision, so that each weight is rounded from its folded value."""
+    marks, as_plugins, kept_in_fp32 = read_marks(graph), batch_norm == "plugin", []
+    with step("Folding"):
+        folding = fold_graph(graph, path, keep=batch_norm != "fold")
+    if precision != "fp32":
+        with step(f"Converting to {precision}"):
+            batches = batches_for(tensor_specs(graph.graph.inputs), samples)
+            peaks = measure_peaks(graph, map(as_feeds, batches))
+            kept_in_fp32 = lower_precision(graph, precision, peaks, cast_io, as_plugins)
+    write_marks(graph, marks)
+    if as_plugins:
+        plugins = set(insert_batch_norm_plugins(graph))
+        for fate in (fate for fate in folding.batch_norms if fate.name in plugins):
+            fate.action, fate.reason = "plugin", ""
+    inputs, outputs = tensor_specs(graph.graph.inputs), tensor_specs(graph.graph.outputs)
+    return ExportReport(path, precision, inputs, outputs, folding, kept_in_fp32)
 
 
 def _example(

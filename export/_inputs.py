@@ -183,6 +183,10 @@ def _parameters(model: torch.nn.Module, positional: bool) -> list[str]:
     return [p.name for p in inspect.signature(model.forward).parameters.values() if p.kind in kinds]
 
 
+def as_feeds(inputs: Tensors) -> dict[str, np.ndarray]:
+    return {name: x.numpy() for name, x in inputs.items()}
+
+
 def with_batch(inputs: Tensors, batched: Sequence[str], size: int) -> Tensors:
     """`size` samples. Repeats are altered, so that a graph that mixes up samples shows it."""
     generator = torch.Generator().manual_seed(0)

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from trainops.cross_entropy import ShardedClassifier
 
-from ._errors import ExportError, explained
+from ._errors import ExportError, explained, listing
 from ._inputs import Tensors, call_arguments
 from ._marks import Mark
 from ._statistics import check_statistics
@@ -86,7 +86,7 @@ def _refuse_training_program(program: torch.export.ExportedProgram) -> None:
 
 
 def check_weights(model: nn.Module) -> list[str]:
-    """Refuses weights and statistics that are not finite. Returns the layers never updated."""
+    """Refuses weights and statistics that are not finite. Returns warnings."""
     fresh = []
     for name, module in model.named_modules():
         mean, variance = getattr(module, "running_mean", None), getattr(module, "running_var", None)
@@ -98,7 +98,8 @@ def check_weights(model: nn.Module) -> list[str]:
     for name, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ExportError(f"{name} holds NaN or inf. Use an earlier checkpoint.")
-    return fresh
+    warning = f"The running statistics of {listing(fresh)} were never updated."
+    return [f"{warning} Were the trained weights loaded?"] if fresh else []
 
 
 def named_outputs(result: Any) -> Tensors:

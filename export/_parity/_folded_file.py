@@ -7,7 +7,7 @@ import numpy as np
 
 from .._errors import ExportError
 from .._files import PathLike
-from .._inputs import Inputs, matched, random_for
+from .._inputs import Inputs, as_feeds, matched, random_for
 from .._report import ParityReport
 from .._torch_model import describe
 from ._batches import batches_for
@@ -34,7 +34,7 @@ def compare_files(
         return report
     after = OnnxRuntime(folded)
     batches = batches_for(before.inputs, matched(inputs, before.inputs))
-    feeds = [{name: x.numpy() for name, x in batch.items()} for batch in batches]
+    feeds = [as_feeds(batch) for batch in batches]
     expected = [before.run(feed) for feed in feeds]
     nudged = [
         before.run({name: _nudged(x, before.precision) for name, x in feed.items()})
@@ -66,7 +66,7 @@ def _inputs_that_run(source: OnnxRuntime) -> Inputs:
     for size in _SIZES_TO_TRY:
         with suppress(ExportError):
             inputs = matched(random_for(source.inputs, size), source.inputs)
-            outputs = source.run({name: x.numpy() for name, x in inputs.items()}).values()
+            outputs = source.run(as_feeds(inputs)).values()
             if all(np.array_equal(y, y) for y in outputs):  # no NaN
                 return inputs
     raise ExportError("The source fails on random inputs. Give --input or --data.")

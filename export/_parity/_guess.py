@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from .._inputs import Tensors
+from .._inputs import Tensors, as_feeds
 from .._marks import Mark
 from ._onnxruntime import OnnxRuntime, run_session, with_outputs
 from ._reference import Reference
@@ -29,7 +29,7 @@ def guess_marks(reference: Reference, runtime: OnnxRuntime, batch: Tensors) -> l
         return []
     session = runtime.session_for(with_outputs(runtime.graph, names))
     values = defaultdict(list)
-    for name, array in run_session(session, {n: x.numpy() for n, x in batch.items()}).items():
+    for name, array in run_session(session, as_feeds(batch)).items():
         values[array.shape].append((name, _sample(array)))
 
     marks = {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._errors import ExportError, ParityError, check_choice
 from .._files import PathLike, existing_file
-from .._inputs import Inputs, Tensors, matched, random_for
+from .._inputs import Inputs, Tensors, as_feeds, matched, random_for
 from .._marks import Mark, folded_before, read_marks
 from .._progress import step
 from .._report import Comparison, ParityReport
@@ -104,30 +104,15 @@ def _judge(
         wanted = [outputs[name] for outputs in expected]
         limit = tolerance
         if limit is None:
-            own_error = error_of(joined([outputs[name] for outputs in rough]), joined(wanted))
-            values = sum(array.size for array in wanted)
-            limit = tolerance_for(
-                own_error if own_error < math.inf else 0, runtime.precision, values
-            )
-            if limit > _TELLS_LITTLE:
-                report.notes.append(
-                    f"PyTorch's own {runtime.precision} error in {name} is {own_error:.0%}, so "
-                    "this check proves little. Try real inputs, or a higher precision."
-                )
-        report.outputs.append(
-            compare_output(name, [run.get(name) for run in actual], wanted, limit)
-        )
+            limit = _derived_tolerance(name, [outputs[name] for outputs in rough], wanted, runtime)
+        results = [outputs.get(name) for outputs in actual]
+        report.outputs.append(compare_output(name, results, wanted, limit))
 
     wrong = [output.name for output in report.outputs if not output.passed]
     worst = _worst_batch(actual, expected) if wrong else 0
     if actual[worst]:
         with step("Comparing layers"):
-            marks = read_marks(runtime.graph) if runtime.graph else []
-            if wrong and not marks and isinstance(runtime, OnnxRuntime):
-                marks = guess_marks(reference, runtime, batches[worst])
-                report.notes.append(
-                    "The file does not name its layers. They were matched by value."
-                )
+            marks = _marks(reference, runtime, batches[worst], may_guess=bool(wrong))
             report.layers = _compare_layers(reference, runtime, marks, batches[worst], tolerance)
     if replayed := runtime.replay(model, batches[worst], tolerance):
         names = {layer.name for layer in replayed if not layer.passed}
@@ -141,13 +126,39 @@ def _judge(
     report.reference = f"PyTorch {str(reference.dtype).removeprefix('torch.')}"
     report.input_shapes = list(dict.fromkeys(map(describe, batches)))
     report.samples = sum(len(np.atleast_1d(next(iter(batch.values())))) for batch in batches)
-    report.notes = list(dict.fromkeys(reference.notes + runtime.notes + report.notes))
+    report.notes = list(dict.fromkeys(report.notes + reference.notes + runtime.notes))
+
+
+def _derived_tolerance(
+    name: str, rough: list[np.ndarray], wanted: list[np.ndarray], runtime: Backend
+) -> float:
+    own_error = error_of(joined(rough), joined(wanted))
+    values = sum(array.size for array in wanted)
+    limit = tolerance_for(own_error if own_error < math.inf else 0, runtime.precision, values)
+    if limit > _TELLS_LITTLE:
+        runtime.notes.append(
+            f"PyTorch's own {runtime.precision} error in {name} is {own_error:.0%}, so this check "
+            "proves little. Try real inputs, or a higher precision."
+        )
+    return limit
+
+
+def _marks(reference: Reference, runtime: Backend, batch: Tensors, may_guess: bool) -> list[Mark]:
+    marks = read_marks(runtime.graph) if runtime.graph else []
+    modules = dict(reference.module.named_modules(remove_duplicate=False))
+    if marks and not any(mark.module in modules for mark in marks):
+        runtime.notes.append("The file names other layers than the model has.")
+        marks = []
+    if may_guess and not marks and isinstance(runtime, OnnxRuntime):
+        runtime.notes.append("The file's layers were matched to the model's by value.")
+        return guess_marks(reference, runtime, batch)
+    return marks
 
 
 def _run(runtime: Backend, batch: Tensors, names: list[str], report: ParityReport) -> Arrays:
     """The artifact's outputs under the model's names: by name if it can be, or else in order."""
     try:
-        results = runtime.run({name: x.numpy() for name, x in batch.items()})
+        results = runtime.run(as_feeds(batch))
     except CannotRunHere:
         raise
     except ExportError as error:  # the model takes this batch, so the artifact is at fault
@@ -180,7 +191,7 @@ def _compare_layers(
     expected, own_errors = reference.layers(batch, marks) if marks else ({}, {})
     if not expected or runtime.graph is None:
         return []
-    differences = runtime.layer_errors({name: x.numpy() for name, x in batch.items()}, expected)
+    differences = runtime.layer_errors(as_feeds(batch), expected)
     folded = folded_before(runtime.graph, marks)
     layers = []
     for mark in (mark for mark in marks if mark.value in differences):

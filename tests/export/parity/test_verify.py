@@ -172,3 +172,10 @@ def test_pretrained_resnet18_passes_in_fp16(tmp_path):
     assert np.isclose((tmp_path / "m.onnx").stat().st_size, 11.7e6 * 2, rtol=0.02)
     with pytest.raises(ParityError):
         assert_parity(model, tmp_path / "m.onnx", tolerance=1e-5)
+
+
+def test_a_model_whose_layers_have_other_names(exported):
+    model = nn.Sequential(small_net())
+    assert "other layers" in assert_parity(model, exported[0], IMAGES).notes[0]
+    stale_statistics(model[0])
+    assert verify(model, exported[0], IMAGES).first_divergence == "0.bn2"
