@@ -74,8 +74,8 @@ def cached_path(library: str) -> Path:
     key = hashlib.sha256(
         f"{torch.__version__} {torch.version.cuda} {platform.machine()} {_architectures()}".encode()
     )
-    sources = [*_SOURCES.glob("*.cuh"), *(_SOURCES / library).iterdir(), _COMPILE_SCRIPT]
-    for source in sorted(sources):
+    shared = [path for path in _SOURCES.iterdir() if path.is_file()]
+    for source in sorted([*shared, *(_SOURCES / library).iterdir(), _COMPILE_SCRIPT]):
         key.update(source.name.encode() + source.read_bytes())
     return _cache_folder() / f"{library}-{key.hexdigest()[:16]}.so"
 

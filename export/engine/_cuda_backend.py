@@ -49,6 +49,8 @@ class OnnxRuntimeCuda(OnnxRuntime):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Failures arrive as exceptions.
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if not self.optimised:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         provider = _CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
         with contextlib.redirect_stdout(io.StringIO()):
             onnxruntime.preload_dlls()

@@ -25,17 +25,17 @@ def _memory_over_2000_steps(device):
     readings = []
     gc.disable()  # tensors must not wait for the collector either
     try:
-        for step in range(2001):
+        for step in range(3001):
             x = torch.randn(64 + step % 50, 6, device=device)
             optimizer.zero_grad()
             head(backbone(x), x[:, :5].argmax(1)).backward()
             optimizer.step()
-            if step in (200, 2000):
+            if step in (1000, 3000):  # by then, torch's record of past collectives is full
                 on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
                 readings.append((psutil.Process().memory_info().rss, on_gpu))
     finally:
         gc.enable()
-    assert backbone[1].num_batches_tracked == 2001
+    assert backbone[1].num_batches_tracked == 3001
     return readings
 
 

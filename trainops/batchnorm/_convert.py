@@ -11,10 +11,10 @@ from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._groups import GroupHandle, resolve
-from ._deferred import SCOPE
 from ._module import SyncBN, SyncBNAct
 from ._patterns import mark_fusions
 from ._plain import PlainBatchNorm
+from ._scope import SCOPE
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,10 +9,11 @@ from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._groups import GroupHandle
-from . import _debug, _ops, _passes, _replicas
-from ._deferred import Call, Deferred, autograd_context, has_hooks, materialise
+from . import _compiled, _debug, _passes, _replicas
+from ._deferred import Call, Deferred, materialise
 from ._evaluate import evaluate
 from ._nccl import exchange_handle, sync_bn_op
+from ._scope import autograd_context, has_hooks
 from ._settings import (
     RELU,
     SILU,
@@ -125,8 +126,7 @@ class SyncBN(_BatchNorm):
 
     def _may_defer(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling():
-            # torch 2.11's is_exporting() is also true under torch.compile.
-            return self.training and not torch.compiler._is_exporting_flag and not has_hooks(self)
+            return self.training and _compiled.is_compiling_to_run() and not has_hooks(self)
         return self._armed == autograd_context() and (self.training or x.is_cuda)
 
     def _normalise(
@@ -156,13 +156,13 @@ class SyncBN(_BatchNorm):
         if _debug.enabled and eager and group is not None:
             check_backward = _debug.check_forward(self, self._number, group)
         running = self._running() if update else (None, None, None, None)
+        if x.numel() == self.num_features and (group is None or group.size() == 1):
+            check_count(1)
         if is_untraced(x) and (handle := exchange_handle(group, x)) is not None:
-            if x.numel() == self.num_features and (group is None or group.size() == 1):
-                check_count(1)
             y = sync_bn_op()(x, residual, *running, *settings, True, handle)
         else:
             name = None if group is None else group.group_name
-            y, moments = _ops.batch_norm(x, residual, *settings, name)
+            y, moments = _compiled.batch_norm(x, residual, *settings, group_name=name)
             update_running(moments, *running)
         if check_backward and y.requires_grad:
             y.register_hook(check_backward)

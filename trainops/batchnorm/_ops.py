@@ -1,9 +1,10 @@
-"""The two passes as differentiable torch ops: the path for CPUs, gloo and traced graphs.
+"""The two passes as differentiable torch ops: the path for CPUs, gloo and exported programs.
 
 They change no input. Running statistics are updated outside them, in plain torch, where a
 compiler can see it. Exported programs name these ops, so their schemas are fixed.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def batch_norm(
 
 
 @batch_norm.register_fake
-def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), x.new_empty(1 + 2 * x.shape[1], dtype=torch.float64)
 
 
@@ -58,7 +59,7 @@ def batch_norm_backward(
 
 
 @batch_norm_backward.register_fake
-def _(
+def fake_backward(
     dy: Tensor,
     x: Tensor,
     gate: Tensor | None,
@@ -71,28 +72,28 @@ def _(
     return [torch.empty_like(model) for model in models if model is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, residual, weight, bias, eps, silu, slope, group_name = inputs
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, residual, weight, bias, eps, silu, slope, exchange = inputs
     y, moments = output
     ctx.save_for_backward(x, choose_gate(y, residual, silu, slope), moments, weight, bias)
     ctx.mark_non_differentiable(moments)
     ctx.set_materialize_grads(False)
-    ctx.options = (eps, silu, slope, group_name, True)
+    ctx.options = (eps, silu, slope, exchange, True)
     ctx.has_residual = residual is not None
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def differentiate(
+    backward_op: Any, ctx: Any, dy: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
     _passes.refuse_double_backward()
     x, gate, moments, weight, bias = ctx.saved_tensors
     if dy is None:  # the other ranks still expect this one
         dy = torch.zeros_like(x)
-    results = iter(batch_norm_backward(dy, x, gate, moments, weight, bias, *ctx.options))
-    dx, dweight, dbias, dresidual = (
-        None if given is None else next(results) for given in (x, weight, bias, gate)
-    )
+    present = backward_op(dy, x, gate, moments, weight, bias, *ctx.options)
+    dx, dweight, dbias, dresidual = _passes.spread(present, weight, bias, gate)
     if ctx.has_residual and gate is None:
         dresidual = dy
     return dx, dresidual, dweight, dbias, None, None, None, None
 
 
-batch_norm.register_autograd(_differentiate, setup_context=_save)
+batch_norm.register_autograd(partial(differentiate, batch_norm_backward), setup_context=save)

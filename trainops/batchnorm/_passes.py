@@ -38,6 +38,15 @@ class Gradients(NamedTuple):
     dresidual: Tensor | None  # only with a gate; without one it is dy
 
 
+def spread(
+    present: Sequence[Tensor], weight: Tensor | None, bias: Tensor | None, gate: Tensor | None
+) -> Gradients:
+    """An op cannot return None, so it leaves out the gradients of what it was not given."""
+    rest = list(present[1:])
+    dweight, dbias, dresidual = [None if t is None else rest.pop(0) for t in (weight, bias, gate)]
+    return Gradients(present[0], dweight, dbias, dresidual)
+
+
 def stages_for(x: Tensor) -> Any:
     if x.is_cuda and _extension.available("batchnorm"):
         return torch.ops._trainops_batchnorm
@@ -52,7 +61,7 @@ def forward(
     if group is None or group.size() == 1:
         check_count(sum(part.x.numel() for part in parts) // x.shape[1])
     if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
-        return [stages_for(x).forward(x, residual, *settings, handle)]
+        return [torch.ops._trainops_passes.forward(x, residual, *settings, handle)]
 
     stages = stages_for(x)
     rows = torch.stack([stages.collect_moments(part.x).to(x.device) for part in parts])
@@ -72,10 +81,12 @@ def backward(
     parts: Sequence[BackwardPart], group: ProcessGroup | None, batch_statistics: bool = True
 ) -> list[Gradients]:
     dy, x, gate, moments, settings = parts[0]
-    stages = stages_for(x)
-    if batch_statistics and len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
-        return [Gradients(*stages.backward(dy, x, gate, moments, *settings, handle))]
+    if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
+        native = torch.ops._trainops_passes.backward
+        present = native(dy, x, gate, moments, *settings, handle, batch_statistics)
+        return [spread(present, settings.weight, settings.bias, gate)]
 
+    stages = stages_for(x)
     collected = [stages.collect_gradient_sums(*part[:4], *part.settings) for part in parts]
     total = torch.stack([sums.to(x.device) for sums, *_ in collected]).sum(0)
     if not batch_statistics:

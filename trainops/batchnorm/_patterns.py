@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ._deferred import Scope, as_activation
+from ._deferred import as_activation
 from ._module import SyncBN, SyncBNAct
+from ._scope import Scope
 
 _TRANSPARENT = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.SiLU)
 _ADDS = (operator.add, torch.add, "add")

@@ -5,7 +5,9 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
 #include <thread>
+#include <vector>
 
 namespace trainops::batchnorm {
 namespace {
@@ -37,13 +39,24 @@ const Nccl& nccl() {
   return functions;
 }
 
+// Handles are indices, not addresses, so that torch.compile's cache serves the next run too.
+std::vector<Exchange*> exchanges{nullptr};
+std::mutex exchanges_mutex;
+
 }  // namespace
 
 int64_t Exchange::open(int64_t communicator, int64_t rank, int64_t size, double timeout_seconds) {
   if (!nccl().library) return 0;
   // Never freed: autograd graphs may outlive their process group.
   auto* exchange = new Exchange(reinterpret_cast<void*>(communicator), rank, size, timeout_seconds);
-  return reinterpret_cast<int64_t>(exchange);
+  const std::lock_guard<std::mutex> lock(exchanges_mutex);
+  exchanges.push_back(exchange);
+  return exchanges.size() - 1;
+}
+
+Exchange* Exchange::from_handle(int64_t handle) {
+  const std::lock_guard<std::mutex> lock(exchanges_mutex);
+  return exchanges.at(handle);
 }
 
 Exchange::Exchange(void* communicator, int rank, int size, double timeout_seconds)

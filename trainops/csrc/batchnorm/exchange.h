@@ -15,7 +15,7 @@ class Exchange {
   // A handle for `from_handle`, or 0 if this process has no NCCL library that we can call.
   static int64_t open(int64_t communicator, int64_t rank, int64_t size, double timeout_seconds);
   // Null for 0, which stands for no exchange.
-  static Exchange* from_handle(int64_t handle) { return reinterpret_cast<Exchange*>(handle); }
+  static Exchange* from_handle(int64_t handle);
 
   // `rows` has `size` rows of `length`, of which row `rank` is filled.
   void all_gather(double* rows, int64_t length, cudaStream_t stream);

@@ -1,8 +1,7 @@
 // The ops that Python calls, and the autograd node that keeps Python out of backward.
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
 
+#include "../node.h"
 #include "tensors.h"
 
 namespace trainops::batchnorm {
@@ -58,16 +57,6 @@ struct SyncBNBackward : Node {
   }
 };
 
-// torch has held nodes by shared_ptr and by intrusive_ptr.
-template <typename T>
-auto make_node() {
-  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
-    return c10::make_intrusive<T>();
-  } else {
-    return std::make_shared<T>();
-  }
-}
-
 Tensor sync_bn_op(const Tensor& x, const Optional& residual, const Optional& mean,
                   const Optional& var, const Optional& batches, std::optional<double> momentum,
                   const Optional& weight, const Optional& bias, double eps, bool silu, double slope,
@@ -113,11 +102,18 @@ std::tuple<Tensor, Tensor> forward_op(const Tensor& x, const Optional& residual,
                            Exchange::from_handle(handle));
 }
 
-Gradients backward_op(const Tensor& dy, const Tensor& x, const Optional& gate,
-                      const Tensor& moments, const Optional& weight, const Optional& bias,
-                      double eps, bool silu, double slope, int64_t handle) {
-  return Stages(x).backward(dy, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope),
-                            true, true, Exchange::from_handle(handle));
+std::vector<Tensor> backward_op(const Tensor& dy, const Tensor& x, const Optional& gate,
+                                const Tensor& moments, const Optional& weight, const Optional& bias,
+                                double eps, bool silu, double slope, int64_t handle,
+                                bool batch_statistics) {
+  const auto [dx, dweight, dbias, dresidual] = Stages(x).backward(
+      dy, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope), batch_statistics,
+      true, batch_statistics ? Exchange::from_handle(handle) : nullptr);
+  std::vector<Tensor> present;
+  for (const Tensor& gradient : {dx, dweight, dbias, dresidual}) {
+    if (gradient.defined()) present.push_back(gradient);
+  }
+  return present;
 }
 
 Tensor collect_moments_op(const Tensor& x) { return Stages(x).collect_moments().squeeze(0); }
@@ -144,11 +140,15 @@ Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Tensor& moment
 
 }  // namespace
 
+// Python defines these two, since tracing needs them before this library is loaded.
+TORCH_LIBRARY_IMPL(_trainops_passes, CUDA, m) {
+  m.impl("forward", &forward_op);
+  m.impl("backward", &backward_op);
+}
+
 TORCH_LIBRARY(_trainops_batchnorm, m) {
   m.def("open_exchange", &Exchange::open);
   m.def("sync_bn", &sync_bn_op);
-  m.def("forward", &forward_op);
-  m.def("backward", &backward_op);
   m.def("collect_moments", &collect_moments_op);
   m.def("transform", &transform_op);
   m.def("collect_gradient_sums", &collect_gradient_sums_op);

@@ -1,12 +1,11 @@
 // The whole loss as one call and one autograd node. From Python, the host can take longer over a
 // step than the GPU does over 500 MB of logits. `_ShardedLoss` in _loss.py is the same node.
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "../node.h"
 #include "ops.h"
 
 namespace trainops::cross_entropy {
@@ -67,16 +66,6 @@ struct ShardedLossBackward : torch::autograd::Node {
     divisor.reset();
   }
 };
-
-// torch has held nodes by shared_ptr and by intrusive_ptr.
-template <typename T>
-auto make_node() {
-  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
-    return c10::make_intrusive<T>();
-  } else {
-    return std::make_shared<T>();
-  }
-}
 
 Tensor sharded_loss(const Tensor& logits, const Tensor& target, const OptionalTensor& class_weight,
                     std::optional<std::string> group_name, int64_t class_start, int64_t num_classes,
