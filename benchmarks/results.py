@@ -1,9 +1,11 @@
 """Stores each benchmark's tables with the hardware and versions, and makes one page of them."""
 
 import importlib
+import importlib.metadata
 import json
 import os
 import platform
+import sys
 from dataclasses import asdict
 from datetime import date
 from pathlib import Path
@@ -22,10 +24,12 @@ NAMES = (
     "plugins",
 )
 _FORMAT = 1
+_LIBRARIES = ("cut_cross_entropy", "liger_kernel", "onnxruntime", "onnxslim", "pycuda", "timm")
 _INTRODUCTION = """# Benchmarks
 
 `python -m benchmarks` measures everything and writes this page; `python -m benchmarks NAME` renews
-one part. Peers run in the same process as trainops. Machines differ, so compare ratios.
+one part. Peers run in the same process as trainops. Machines differ, so compare ratios. Liger and
+Cut CE are timed if `liger-kernel` and `cut-cross-entropy` are installed; `plugins` needs pycuda.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
@@ -81,6 +85,12 @@ def _machine() -> dict[str, str]:
     return machine | {
         "cpu": f"{os.cpu_count()} {platform.machine()} cores",
         "torch": f"torch {torch.__version__}",
+        **{
+            name: f"{name} {importlib.metadata.version(package)}"
+            for name in _LIBRARIES
+            if name in sys.modules
+            for package in importlib.metadata.packages_distributions().get(name, [])[:1]
+        },
         "python": f"Python {platform.python_version()}",
         "date": date.today().isoformat(),
     }

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ def trainops(line):
 
 def test_pretrained_resnet18_in_a_process_of_its_own(tmp_path):
     line = "export timm:resnet18.a1_in1k --input 1x3x224x224 -o r18.onnx"
+    assert f"trainops {line}" in (Path(__file__).parents[2] / "README.md").read_text()
     command = [sys.executable, "-m", "trainops_export", *line.split()]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "20 folded, 0 kept" in result.stdout and "Parity: passed" in result.stdout
