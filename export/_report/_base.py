@@ -38,7 +38,8 @@ class Report:
         return render(self)
 
     def __repr__(self) -> str:
-        console = Console(width=100, color_system=None, force_jupyter=False)
+        # So wide that no path or message is broken up, which would hide it from a search.
+        console = Console(width=10_000, color_system=None, force_jupyter=False)
         with console.capture() as captured:
             console.print(self)
         return "\n".join(line.rstrip() for line in captured.get().splitlines())
