@@ -76,6 +76,18 @@ class GroupHandle:
         self._ranks = self._lost and self._lost[1]
 
 
+class HasGroup:
+    """Gives a module a `process_group` that survives copying and pickling."""
+
+    @property
+    def process_group(self) -> ProcessGroup | None:
+        return self._group.get()
+
+    @process_group.setter
+    def process_group(self, group: ProcessGroup | None) -> None:
+        self._group = GroupHandle(group)
+
+
 def _find(name: str, ranks: list[int]) -> ProcessGroup:
     try:
         group = by_name(name)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .._groups import GroupHandle
+from .._groups import HasGroup
 from . import _compiled, _debug, _passes, _replicas
 from ._deferred import Call, Deferred, materialise
 from ._evaluate import evaluate
@@ -30,7 +30,7 @@ from ._stages import update_running
 _numbers = itertools.count()
 
 
-class SyncBN(_BatchNorm):
+class SyncBN(_BatchNorm, HasGroup):
     """Batch norm over all ranks or DataParallel replicas: `activation(bn(x) + residual)`.
 
     Takes (batch, channels, ...) in any layout and floating dtype, and returns the same. The first
@@ -102,14 +102,6 @@ class SyncBN(_BatchNorm):
         _debug.read_setting()
         if fix_gamma and self.weight is not None:
             self.weight.requires_grad_(False)
-
-    @property
-    def process_group(self) -> ProcessGroup | None:
-        return self._group.get()
-
-    @process_group.setter
-    def process_group(self, group: ProcessGroup | None) -> None:
-        self._group = GroupHandle(group)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if type(x) is not Tensor:

@@ -32,7 +32,7 @@ from ._shard import Shard, unwrap
 _BLOCK_ELEMENTS = 1 << 22
 
 
-class ShardedClassifier(nn.Module):
+class ShardedClassifier(nn.Module, _groups.HasGroup):
     """A linear or cosine classifier and its cross-entropy. Each rank holds `classes` of it.
 
     Keep it out of DistributedDataParallel. Every rank must call `forward`, `topk` and `gather`.
@@ -104,14 +104,6 @@ class ShardedClassifier(nn.Module):
             "bias", nn.Parameter(weight.new_empty(len(weight))) if bias else None
         )
         self.reset_parameters()
-
-    @property
-    def process_group(self) -> ProcessGroup | None:
-        return self._group.get()
-
-    @process_group.setter
-    def process_group(self, group: ProcessGroup | None) -> None:
-        self._group = _groups.GroupHandle(group)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

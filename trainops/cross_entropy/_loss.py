@@ -127,7 +127,7 @@ class _ShardedLoss(torch.autograd.Function):
         return gradient, *[None] * 10
 
 
-class ShardedCrossEntropyLoss(nn.Module):
+class ShardedCrossEntropyLoss(nn.Module, _groups.HasGroup):
     """`sharded_cross_entropy` as a module."""
 
     weight: Tensor | None
@@ -156,14 +156,6 @@ class ShardedCrossEntropyLoss(nn.Module):
         self.z_loss = z_loss
         self.reduction = reduction
         self.inplace_backward = inplace_backward
-
-    @property
-    def process_group(self) -> ProcessGroup | None:
-        return self._group.get()
-
-    @process_group.setter
-    def process_group(self, group: ProcessGroup | None) -> None:
-        self._group = _groups.GroupHandle(group)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         return sharded_cross_entropy(

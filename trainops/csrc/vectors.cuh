@@ -5,9 +5,25 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <cstdint>
 #include <type_traits>
 
+#include "dtype.h"
+
 namespace trainops {
+
+__host__ __device__ constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls `function` with a value of the type that `dtype` names.
+template <typename Function>
+void with_type(Dtype dtype, Function function) {
+  switch (dtype) {
+    case Dtype::kHalf: return function(__half{});
+    case Dtype::kBFloat16: return function(__nv_bfloat16{});
+    case Dtype::kFloat: return function(float{});
+    case Dtype::kDouble: return function(double{});
+  }
+}
 
 // The type that arithmetic on T runs in.
 template <typename T>

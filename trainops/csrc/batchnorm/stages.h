@@ -10,9 +10,9 @@
 
 #include <cstdint>
 
-namespace trainops::batchnorm {
+#include "../dtype.h"
 
-enum class Dtype { kHalf, kBFloat16, kFloat, kDouble };
+namespace trainops::batchnorm {
 
 // Every dense tensor is (outer, channels, inner) in memory, whatever its order of dimensions.
 struct Problem {

@@ -43,8 +43,6 @@ struct Tiling {
   dim3 grid() const { return dim3(unsigned(tiles) * splits); }
 };
 
-inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // The fewest splits that leave little of the chip idle in the last wave.
 inline int choose_splits(int64_t tiles, int64_t slots, int64_t most) {
   int64_t splits = std::max<int64_t>(1, slots / tiles);
@@ -96,16 +94,10 @@ inline Tiling plan(const Problem& p, const Policy& policy) {
 // Calls launch(T{}, width) with the element type and the vector width as compile-time values.
 template <typename Launch>
 void dispatch(Dtype dtype, int width, Launch launch) {
-  const auto with = [&](auto element) {
+  with_type(dtype, [&](auto element) {
     if (width == 1) return launch(element, std::integral_constant<int, 1>{});
     launch(element, std::integral_constant<int, kVectorWidth<decltype(element)>>{});
-  };
-  switch (dtype) {
-    case Dtype::kHalf: return with(__half{});
-    case Dtype::kBFloat16: return with(__nv_bfloat16{});
-    case Dtype::kFloat: return with(float{});
-    case Dtype::kDouble: return with(double{});
-  }
+  });
 }
 
 // One thread's share of a tensor. The second pass over a tensor runs `kBackwards`, so that it

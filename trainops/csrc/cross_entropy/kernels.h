@@ -7,9 +7,9 @@
 
 #include <cstdint>
 
-namespace trainops::cross_entropy {
+#include "../dtype.h"
 
-enum class Dtype { kHalf, kBFloat16, kFloat, kDouble };
+namespace trainops::cross_entropy {
 
 // What the loss needs of some of a row's classes. The target's logit stays out of the sums.
 template <typename W>

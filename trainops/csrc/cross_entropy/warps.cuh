@@ -13,8 +13,6 @@ constexpr int kWarp = 32;
 constexpr int kWarpsPerBlock = 4;
 constexpr int kThreads = kWarp * kWarpsPerBlock;
 
-__host__ __device__ constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 inline unsigned blocks_for(int64_t warps) { return divide_up(warps, kWarpsPerBlock); }
 
 __device__ inline int lane_index() { return threadIdx.x % kWarp; }
@@ -58,17 +56,6 @@ __device__ inline Statistics<W> merge(const Statistics<W>& a, const Statistics<W
           a.owners + b.owners,
           a.logit_sum + b.logit_sum,
           a.class_mass + b.class_mass};
-}
-
-// Calls `function` with a value of the type that `dtype` names.
-template <typename Function>
-void with_type(Dtype dtype, Function function) {
-  switch (dtype) {
-    case Dtype::kHalf: return function(__half{});
-    case Dtype::kBFloat16: return function(__nv_bfloat16{});
-    case Dtype::kFloat: return function(float{});
-    case Dtype::kDouble: return function(double{});
-  }
 }
 
 }  // namespace trainops::cross_entropy
