@@ -11,13 +11,15 @@ struct MergeSums {
   }
 };
 
-template <typename T, int V, bool kSilu, bool kGated>
+// Reads the first kInputs of x, dy, gate and shortcut_dy.
+template <typename T, int V, bool kSilu, int kInputs>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_gradient_sums_kernel(const Tiling t, const Layer layer, const GradientSumsData data,
                                  Workspace* workspace) {
   using A = Wide<T>;
+  constexpr bool kGated = kInputs > 2, kShortcut = kInputs > 3;
   struct Inputs {
-    Fetched<T, V> x, dy, gate;
+    Fetched<T, V> x, dy, gate, shortcut_dy;
   };
   __shared__ Affine<A> shared[kMostTileChannels];
   Walk<V, false> walk(t);
@@ -25,10 +27,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   Affine<A> affine[V];
   Pair<A> sums[V] = {};
   double inverse_deviation, rounding;
-  walk.template run<(kLoadsInFlight + 1) / (2 + kGated)>(
+  walk.template run<(kLoadsInFlight + 1) / kInputs>(
       [&](int64_t at) {
         Inputs inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)};
         if constexpr (kGated) inputs.gate = fetch<T, V>(data.gate, at);
+        if constexpr (kShortcut) inputs.shortcut_dy = fetch<T, V>(data.shortcut_dy, at);
         return inputs;
       },
       [&] {
@@ -48,7 +51,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
           const A centered = inputs.x[lane] - affine[lane].center;
           A z = fma(centered, affine[lane].scale, affine[lane].shift);
           if constexpr (kGated) z = kSilu ? z + inputs.gate[lane] : inputs.gate[lane];
-          const A g = activation_gradient<kSilu>(inputs.dy[lane], z, slope);
+          A dy = inputs.dy[lane];
+          // Rounded like autograd's own sum, so that a hook changes no result.
+          if constexpr (kShortcut) dy = widen(narrow<T>(dy + inputs.shortcut_dy[lane]));
+          const A g = activation_gradient<kSilu>(dy, z, slope);
           sums[lane].first += g;
           sums[lane].second += g * centered;
           dresidual.lane[lane] = narrow<T>(g);
@@ -61,6 +67,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     write(data.dweight, channel, centered * inverse_deviation);
     write(data.dbias, channel, total.first);
   });
+}
+
+template <typename T, int V, bool kSilu>
+auto gradient_sums_kernel_for(const GradientSumsData& data) {
+  if (data.shortcut_dy) return collect_gradient_sums_kernel<T, V, kSilu, 4>;
+  return data.gate ? collect_gradient_sums_kernel<T, V, kSilu, 3>
+                   : collect_gradient_sums_kernel<T, V, kSilu, 2>;
 }
 
 // dx = g * scale + (x - center) * per_deviation + constant
@@ -124,11 +137,8 @@ void collect_gradient_sums(const Problem& problem, const Layer& layer, const Gra
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
-    const auto kernel = layer.activation.silu
-                            ? (data.gate ? collect_gradient_sums_kernel<T, V, true, true>
-                                         : collect_gradient_sums_kernel<T, V, true, false>)
-                            : (data.gate ? collect_gradient_sums_kernel<T, V, false, true>
-                                         : collect_gradient_sums_kernel<T, V, false, false>);
+    const auto kernel = layer.activation.silu ? gradient_sums_kernel_for<T, V, true>(data)
+                                              : gradient_sums_kernel_for<T, V, false>(data);
     kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, workspace);
   });
 }

@@ -1,16 +1,13 @@
-// The ops that Python calls, and the autograd node that keeps Python out of backward.
+// The ops that Python calls.
 #include <torch/library.h>
 
-#include "../node.h"
-#include "tensors.h"
+#include "backward_node.h"
 
 namespace trainops::batchnorm {
 namespace {
 
 using Optional = std::optional<Tensor>;
-using torch::autograd::Node;
 using torch::autograd::SavedVariable;
-using torch::autograd::variable_list;
 
 const Tensor& unwrap(const Optional& tensor) {
   static const Tensor absent;
@@ -21,41 +18,6 @@ Settings settings_of(const Optional& weight, const Optional& bias, double eps, b
                      double slope) {
   return {unwrap(weight), unwrap(bias), eps, {silu, slope}};
 }
-
-// A plain node, like those of torch's own ops: torch::autograd::Function costs more host time.
-// Its edges are x, residual, weight and bias.
-struct SyncBNBackward : Node {
-  SavedVariable x, gate, weight, bias;
-  Tensor moments;
-  double eps;
-  Activation activation;
-  bool batch_statistics;
-  Exchange* exchange;
-
-  std::string name() const override { return "SyncBNBackward"; }
-
-  variable_list apply(variable_list&& grads) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        !at::GradMode::is_enabled(),
-        "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that part "
-        "of the model: revert_sync_batchnorm restores it.");
-    const std::lock_guard<std::mutex> lock(mutex_);
-    const Tensor input = x.unpack();
-    // Without a gradient, the other ranks still expect this one.
-    const Tensor dy = grads[0].defined() ? grads[0] : input.new_zeros(input.sizes());
-    auto [dx, dweight, dbias, dresidual] = Stages(input).backward(
-        dy, gate.unpack(getptr()), moments, {weight.unpack(), bias.unpack(), eps, activation},
-        batch_statistics, task_should_compute_output(0), exchange);
-    if (!dresidual.defined() && should_compute_output(1)) dresidual = dy;
-    return {std::move(dx), std::move(dresidual), std::move(dweight), std::move(dbias)};
-  }
-
-  void release_variables() override {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    for (SavedVariable* saved : {&x, &gate, &weight, &bias}) saved->reset_data();
-    moments.reset();
-  }
-};
 
 Tensor sync_bn_op(const Tensor& x, const Optional& residual, const Optional& mean,
                   const Optional& var, const Optional& batches, std::optional<double> momentum,
@@ -78,14 +40,14 @@ Tensor sync_bn_op(const Tensor& x, const Optional& residual, const Optional& mea
 
   const auto node = make_node<SyncBNBackward>();
   node->set_next_edges(torch::autograd::collect_next_edges(x, residual, weight, bias));
+  node->link_shortcut();
   torch::autograd::set_history(y, node);
   node->x = SavedVariable(x, false);
   node->weight = SavedVariable(settings.weight, false);
   node->bias = SavedVariable(settings.bias, false);
-  if (residual && silu) {
-    node->gate = SavedVariable(*residual, false);
-  } else if (residual && slope != 1) {
-    node->gate = SavedVariable(y, true);
+  if (residual && (silu || slope != 1)) {
+    node->gate = silu ? SavedVariable(*residual, false) : SavedVariable(y, true);
+    node->add_input_metadata(y);  // kShortcutDy
   }
   node->moments = std::move(moments);
   node->eps = eps;
@@ -107,7 +69,7 @@ std::vector<Tensor> backward_op(const Tensor& dy, const Tensor& x, const Optiona
                                 double eps, bool silu, double slope, int64_t handle,
                                 bool batch_statistics) {
   const auto [dx, dweight, dbias, dresidual] = Stages(x).backward(
-      dy, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope), batch_statistics,
+      dy, {}, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope), batch_statistics,
       true, batch_statistics ? Exchange::from_handle(handle) : nullptr);
   std::vector<Tensor> present;
   for (const Tensor& gradient : {dx, dweight, dbias, dresidual}) {
@@ -128,7 +90,7 @@ std::tuple<Tensor, Tensor> transform_op(const Tensor& x, const Optional& residua
 GradientSums collect_gradient_sums_op(const Tensor& dy, const Tensor& x, const Optional& gate,
                                       const Tensor& moments, const Optional& weight,
                                       const Optional& bias, double eps, bool silu, double slope) {
-  return Stages(x).collect_gradient_sums(dy, unwrap(gate), moments,
+  return Stages(x).collect_gradient_sums(dy, {}, unwrap(gate), moments,
                                          settings_of(weight, bias, eps, silu, slope));
 }
 

@@ -82,6 +82,7 @@ struct GradientSumsData {
   // SiLU the residual, and g is written to `dresidual`. Both are null otherwise.
   const void* gate;
   void* dresidual;
+  const void* shortcut_dy;  // added to dy; may be given only with a gate
   double* sums;
   PerChannel dweight, dbias;
 };

@@ -91,10 +91,11 @@ Stages::Stages(const Tensor& x)
                                         x.get_device()));
 }
 
-Problem Stages::problem_with(const Tensor& first, const Tensor& second) const {
+Problem Stages::problem_with(std::initializer_list<const void*> others) const {
+  uintptr_t addresses = uintptr_t(pointer(x_));
+  for (const void* other : others) addresses |= uintptr_t(other);
   Problem problem = problem_;
-  problem.aligned =
-      (uintptr_t(pointer(x_)) | uintptr_t(pointer(first)) | uintptr_t(pointer(second))) % 16 == 0;
+  problem.aligned = addresses % 16 == 0;
   return problem;
 }
 
@@ -148,24 +149,27 @@ std::tuple<Tensor, Tensor> Stages::transform(const Tensor& any_residual, Tensor 
   }
   Tensor y = allocate_like(x_), moments = allocate({row_length(x_)}, at::kDouble, x_);
   batchnorm::transform(
-      problem_with(residual), layer_of(settings, x_),
+      problem_with({pointer(residual)}), layer_of(settings, x_),
       {x_.data_ptr(), pointer(residual), doubles(rows), rows.defined() ? int(rows.size(0)) : 0,
        running, y.data_ptr(), doubles(moments), receipt});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return {std::move(y), std::move(moments)};
 }
 
-GradientSums Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_gate,
-                                           const Tensor& moments, const Settings& settings) {
+GradientSums Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_shortcut_dy,
+                                           const Tensor& any_gate, const Tensor& moments,
+                                           const Settings& settings) {
   const Tensor dy = matching(any_dy, x_, "gradient"), gate = matching(any_gate, x_, "residual");
+  const Tensor shortcut_dy = matching(any_shortcut_dy, x_, "gradient");
   const Layer layer = layer_of(settings, x_);
   Tensor sums = allocate({row_length(x_)}, at::kDouble, x_);
   Tensor dweight = allocate_like(settings.weight), dbias = allocate_like(settings.bias);
   Tensor dresidual = gate.defined() ? allocate_like(x_) : Tensor();
   batchnorm::collect_gradient_sums(
-      problem_with(dy, gate), layer,
+      problem_with({pointer(dy), pointer(shortcut_dy), pointer(gate)}), layer,
       {dy.data_ptr(), x_.data_ptr(), doubles(moments), pointer(gate), pointer(dresidual),
-       doubles(sums), {pointer(dweight), layer.weight.dtype}, {pointer(dbias), layer.bias.dtype}},
+       pointer(shortcut_dy), doubles(sums), {pointer(dweight), layer.weight.dtype},
+       {pointer(dbias), layer.bias.dtype}},
       workspace());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return {std::move(sums), std::move(dweight), std::move(dbias), std::move(dresidual)};
@@ -176,7 +180,7 @@ Tensor Stages::input_gradient(const Tensor& any_dy, const Tensor& moments, const
   const Tensor dy = matching(any_dy, x_, "gradient");
   Tensor dx = allocate_like(x_);
   batchnorm::input_gradient(
-      problem_with(dy), layer_of(settings, x_),
+      problem_with({pointer(dy)}), layer_of(settings, x_),
       {dy.data_ptr(), x_.data_ptr(), doubles(moments), doubles(sums), dx.data_ptr(), receipt});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return dx;
@@ -199,11 +203,12 @@ std::tuple<Tensor, Tensor> Stages::forward(const Tensor& residual, const Setting
   return result;
 }
 
-Gradients Stages::backward(const Tensor& any_dy, const Tensor& gate, const Tensor& moments,
-                           const Settings& settings, bool batch_statistics, bool needs_dx,
-                           Exchange* exchange) {
+Gradients Stages::backward(const Tensor& any_dy, const Tensor& shortcut_dy, const Tensor& gate,
+                           const Tensor& moments, const Settings& settings, bool batch_statistics,
+                           bool needs_dx, Exchange* exchange) {
   const Tensor dy = matching(any_dy, x_, "gradient");
-  auto [sums, dweight, dbias, dresidual] = collect_gradient_sums(dy, gate, moments, settings);
+  auto [sums, dweight, dbias, dresidual] =
+      collect_gradient_sums(dy, shortcut_dy, gate, moments, settings);
   if (!batch_statistics) sums.reset();
   // Even without `needs_dx`, since another rank may need it.
   if (exchange) exchange->all_reduce(doubles(sums), row_length(x_), stream_);

@@ -40,7 +40,9 @@ class Stages {
   std::tuple<Tensor, Tensor> transform(const Tensor& residual, Tensor rows,
                                        const Settings& settings, const Buffers& buffers,
                                        int* receipt = nullptr);
-  GradientSums collect_gradient_sums(const Tensor& dy, const Tensor& gate, const Tensor& moments,
+  // `shortcut_dy` is added to dy. It needs a gate.
+  GradientSums collect_gradient_sums(const Tensor& dy, const Tensor& shortcut_dy,
+                                     const Tensor& gate, const Tensor& moments,
                                      const Settings& settings);
   Tensor input_gradient(const Tensor& dy, const Tensor& moments, const Tensor& sums,
                         const Settings& settings, int* receipt = nullptr);
@@ -49,12 +51,12 @@ class Stages {
   std::tuple<Tensor, Tensor> forward(const Tensor& residual, const Settings& settings,
                                      const Buffers& buffers, bool batch_statistics,
                                      Exchange* exchange);
-  Gradients backward(const Tensor& dy, const Tensor& gate, const Tensor& moments,
-                     const Settings& settings, bool batch_statistics, bool needs_dx,
-                     Exchange* exchange);
+  Gradients backward(const Tensor& dy, const Tensor& shortcut_dy, const Tensor& gate,
+                     const Tensor& moments, const Settings& settings, bool batch_statistics,
+                     bool needs_dx, Exchange* exchange);
 
  private:
-  Problem problem_with(const Tensor& first = {}, const Tensor& second = {}) const;
+  Problem problem_with(std::initializer_list<const void*> others = {}) const;
   Workspace* workspace();
   int* blank_receipt(Exchange* exchange) const;
 
