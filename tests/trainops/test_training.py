@@ -25,24 +25,25 @@ def _memory_over_2000_steps(device):
     readings = []
     gc.disable()  # tensors must not wait for the collector either
     try:
-        for step in range(3001):
+        for step in range(2601):
             x = torch.randn(64 + step % 50, 6, device=device)
             optimizer.zero_grad()
             head(backbone(x), x[:, :5].argmax(1)).backward()
             optimizer.step()
-            if step in (1000, 3000):  # by then, torch's record of past collectives is full
+            if step in (600, 2600):  # by then, torch's record of past collectives is full
                 on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
                 readings.append((psutil.Process().memory_info().rss, on_gpu))
     finally:
         gc.enable()
-    assert backbone[1].num_batches_tracked == 3001
+    assert backbone[1].num_batches_tracked == 2601
     return readings
 
 
 def test_memory_stays_flat(ranks_on_device, device):
-    [(early, late)] = ranks_on_device(1).run(_memory_over_2000_steps, device)
-    assert late[0] - early[0] < 2 << 20  # one leaked activation a step would be 5 MB
-    assert late[1] == early[1]
+    # Two ranks: in a group of one, NCCL 2.27 and 2.28 themselves leak 160 bytes a collective.
+    for early, late in ranks_on_device(2).run(_memory_over_2000_steps, device):
+        assert late[0] - early[0] < 2 << 20  # one leaked activation a step would be 5 MB
+        assert late[1] == early[1]
 
 
 def _under_accelerate():

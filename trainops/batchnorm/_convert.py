@@ -35,8 +35,8 @@ def convert_sync_batchnorm(
 
     Args:
         process_group: The ranks to synchronise. With None, a layer that has a group keeps it.
-        fuse: Also runs the activations and residual additions that follow a layer in its kernels.
-            `fused_layers` tells which.
+        fuse: Also runs the activations, residual additions and max pools that follow a layer in
+            its kernels. `fused_layers` tells which.
 
     Raises:
         TypeError: For a subclass whose own behaviour would be lost. The model is then unchanged.
@@ -92,7 +92,7 @@ def revert_sync_batchnorm(model: Model) -> Model:
 
 
 def fused_layers(model: nn.Module) -> dict[str, str]:
-    """What `fuse=True` found, by layer name: {"bn1": "relu", "layer1.0.bn2": "add+relu", ...}."""
+    """What `fuse=True` found, by layer name: {"bn1": "relu+max_pool", "bn2": "add+relu", ...}."""
     return {
         name: fused
         for name, layer in model.named_modules()

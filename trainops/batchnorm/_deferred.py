@@ -1,8 +1,8 @@
 """Fusion at run time, with the user's forward left as it is.
 
 A layer that is marked for fusion returns a `Deferred` in place of its output. That takes up the
-addition and the activation that follow, and then runs the layer once with both. Any other use of
-it just runs the layer, so a forward that takes another path than the traced one stays right.
+addition, activation or max pool that follow, and then runs the layer once with them. Any other use
+of it just runs the layer, so a forward that takes another path than the traced one stays right.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ._pool import Pool, as_pool
 from ._settings import IDENTITY, RELU, SILU, Activation
 from ._stages import activate
 
@@ -44,25 +45,37 @@ class Call:
 
 
 class Deferred:
-    """Stands for `layer(x) + residual`."""
+    """Stands for `layer(x) + residual`, or, while it waits for a pool, `activation(layer(x))`."""
 
     def __init__(self, call: Call, residual: Tensor | None = None) -> None:
         self._call, self._residual = call, residual
+        self._activation: Activation | None = None
         self._value: Tensor | None = None
+
+    def _is_pending(self) -> bool:
+        return self._value is None and self._call.grad_enabled == torch.is_grad_enabled()
+
+    def _run(self, activation: Activation, pool: Pool | None = None) -> Tensor:
+        call = self._call
+        y = call.layer._normalise(call.x, self._residual, activation, not call.has_run, pool)
+        call.has_run = True
+        return y
 
     def _tensor(self) -> Tensor:
         if self._value is None:
             with torch.set_grad_enabled(self._call.grad_enabled):
-                return self._activate(IDENTITY, in_place=True)
+                self._value = self._run(IDENTITY if self._activation is None else self._activation)
         return self._value
 
-    def _activate(self, activation: Activation, in_place: bool) -> Tensor:
-        call = self._call
-        if self._value is None and call.grad_enabled == torch.is_grad_enabled():
-            y = call.layer._normalise(call.x, self._residual, activation, not call.has_run)
-            call.has_run = True
-        else:
+    def _activate(self, activation: Activation, in_place: bool) -> Any:
+        if self._activation is not None or not self._is_pending():
             y = activate(self._tensor(), *activation)
+        elif self._call.layer._expects_pool() and self._residual is None and not activation.silu:
+            waiting = self if in_place else Deferred(self._call)
+            waiting._activation = activation
+            return waiting
+        else:
+            y = self._run(activation)
         if in_place:
             self._value = y
         return y
@@ -71,8 +84,8 @@ class Deferred:
         x = self._call.x
         return (
             self._residual is None
-            and self._value is None
-            and self._call.grad_enabled == torch.is_grad_enabled()
+            and self._activation is None
+            and self._is_pending()
             and isinstance(other, Tensor)
             and other.shape == x.shape
             and other.dtype == x.dtype
@@ -97,10 +110,10 @@ class Deferred:
     def add_(self, other: Any, **options: Any) -> Any:
         return self._tensor().add_(other, **options) if options else self.__iadd__(other)
 
-    def relu(self) -> Tensor:
+    def relu(self) -> Any:
         return self._activate(RELU, False)
 
-    def relu_(self) -> Tensor:
+    def relu_(self) -> Any:
         return self._activate(RELU, True)
 
     @classmethod
@@ -111,6 +124,9 @@ class Deferred:
         found = as_activation(function, args[1:], kwargs)
         if found is not None and args:
             return args[0]._activate(*found)
+        pool = as_pool(function, args[1:], kwargs)
+        if pool is not None and args[0]._activation is not None and args[0]._is_pending():
+            return args[0]._run(args[0]._activation, pool)
         if (function is torch.add or function is Tensor.add) and len(args) == 2 and not kwargs:
             first, second = args if isinstance(args[0], Deferred) else args[::-1]
             return first.__add__(second)  # torch.compile would bring a "+" back here

@@ -14,7 +14,7 @@ def evaluate(
 ) -> Tensor:
     """With the given statistics, or without them with this batch's own."""
     if mean is not None and is_untraced(x) and (handle := exchange_handle(None, x)) is not None:
-        return sync_bn_op()(x, residual, mean, var, None, None, *settings, False, handle)
+        return sync_bn_op()(x, residual, mean, var, None, None, *settings, False, handle, None)
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return _standard_ops(x, residual, mean, var, settings)
     # Like the kernels: one rounding, and the layout of x.

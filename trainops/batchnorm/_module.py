@@ -13,6 +13,7 @@ from . import _compiled, _debug, _passes, _replicas
 from ._deferred import Call, Deferred, materialise
 from ._evaluate import evaluate
 from ._nccl import exchange_handle, sync_bn_op
+from ._pool import Pool, max_pool
 from ._scope import autograd_context, has_hooks
 from ._settings import (
     RELU,
@@ -121,8 +122,16 @@ class SyncBN(_BatchNorm, HasGroup):
             return self.training and _compiled.is_compiling_to_run() and not has_hooks(self)
         return self._armed == autograd_context() and (self.training or x.is_cuda)
 
+    def _expects_pool(self) -> bool:
+        return not torch.compiler.is_compiling() and str(self._fusion).endswith("+max_pool")
+
     def _normalise(
-        self, x: Tensor, residual: Tensor | None, activation: Activation, update: bool = True
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        activation: Activation,
+        update: bool = True,
+        pool: Pool | None = None,
     ) -> Tensor:
         # Small batches are bound by the host, so this method avoids what is slow in Python,
         # above all Module.__getattr__.
@@ -133,7 +142,8 @@ class SyncBN(_BatchNorm, HasGroup):
             weight, bias = self.weight, self.bias
         settings = (None if self.fix_gamma else weight, bias, self.eps, *activation)
         if not self.training or self.use_global_stats:
-            return evaluate(x, residual, self.running_mean, self.running_var, Settings(*settings))
+            y = evaluate(x, residual, self.running_mean, self.running_var, Settings(*settings))
+            return max_pool(y, pool)
 
         eager = not torch.compiler.is_compiling()
         group = self._group.resolve() if self.sync else None
@@ -142,7 +152,7 @@ class SyncBN(_BatchNorm, HasGroup):
         update = update and self.track_running_stats and not repeating
         if self._team is not None and self.sync:
             part = _passes.ForwardPart(x, residual, Settings(*settings))
-            return self._normalise_replica(part, group, update)
+            return max_pool(self._normalise_replica(part, group, update), pool)
 
         check_backward = None
         if _debug.enabled and eager and group is not None:
@@ -151,14 +161,17 @@ class SyncBN(_BatchNorm, HasGroup):
         if x.numel() == self.num_features and (group is None or group.size() == 1):
             check_count(1)
         if is_untraced(x) and (handle := exchange_handle(group, x)) is not None:
-            y = sync_bn_op()(x, residual, *running, *settings, True, handle)
+            fused_pool = None
+            if pool is not None and pool.fits_kernels(x):
+                fused_pool, pool = pool, None
+            y = sync_bn_op()(x, residual, *running, *settings, True, handle, fused_pool)
         else:
             name = None if group is None else group.group_name
             y, moments = _compiled.batch_norm(x, residual, *settings, group_name=name)
             update_running(moments, *running)
         if check_backward and y.requires_grad:
             y.register_hook(check_backward)
-        return y
+        return max_pool(y, pool)
 
     def _running(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, float | None]:
         buffers = self._buffers

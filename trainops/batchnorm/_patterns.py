@@ -1,4 +1,4 @@
-"""Finds the layers whose output goes only into an activation, or into an addition and then one.
+"""Finds the layers whose output goes only into an activation, after an addition or before a pool.
 
 The trace is only read, never run, so what torch.fx cannot capture does not change the model.
 """
@@ -16,11 +16,13 @@ from torch import fx, nn
 
 from ._deferred import as_activation
 from ._module import SyncBN, SyncBNAct
-from ._scope import Scope
+from ._pool import as_pool
+from ._scope import Scope, autograd_context
 
-_TRANSPARENT = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.SiLU)
+_TRANSPARENT = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.MaxPool2d)
 _ADDS = (operator.add, torch.add, "add")
 _ADDS_IN_PLACE = (operator.iadd, "add_")
+_CONTEXT = "autograd_context"
 
 # The fused ops, as in "add+relu", and the modules that the layer's output passes through.
 Match = tuple[str, set[str]]
@@ -79,10 +81,16 @@ def _find(module: nn.Module, opaque: set[nn.Module]) -> dict[str, Match]:
     """The patterns that hold both in training and in evaluation, by the layer's name."""
     first, second = (_find_in_mode(module, opaque, training) for training in (True, False))
     return {
-        name: (match[0], match[1] | other[1])
+        name: _combine(match, other)
         for name, match in first.items()
         if match and (other := second.get(name, match))
     }
+
+
+def _combine(first: Match, second: Match) -> Match:
+    """For two calls of one layer. It may wait for a pool only if both end in one."""
+    fusion = first[0] if first[0] == second[0] else first[0].removesuffix("+max_pool")
+    return fusion, first[1] | second[1]
 
 
 def _find_in_mode(
@@ -96,7 +104,11 @@ def _find_in_mode(
         for name, parameter in inspect.signature(root.forward).parameters.items()
         if parameter.default is not inspect.Parameter.empty
     }
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         graph = tracer.trace(root, concrete_args=defaults)
 
     matches: dict[str, Match | None] = {}
@@ -117,8 +129,8 @@ def _find_in_mode(
             continue
         fusion, chain = found
         taken.update(chain)
-        passed = set().union(*(tracer.passes[step] for step in chain))
-        matches[name] = (fusion, passed | (matches.get(name) or ("", set()))[1])
+        match = fusion, set().union(*(tracer.passes[step] for step in chain))
+        matches[name] = _combine(match, matches.get(name) or match)
     return matches
 
 
@@ -131,14 +143,31 @@ def _match(layer: fx.Node, taken: set[fx.Node]) -> tuple[str, list[fx.Node]] | N
         chain, (user,) = [layer, user], user.users
     target = {"relu": torch.relu, "relu_": torch.relu_}.get(user.target, user.target)  # type: ignore[arg-type]
     found = as_activation(target, user.args[1:], dict(user.kwargs))
-    if found is None or user.args[:1] != (chain[-1],):
+    if found is None or not _can_wait(chain, user):
         return None
-    # The layer will run where the activation is, and nothing may change its inputs until then.
-    for step in chain:
-        for source in step.all_input_nodes:
-            if any(step < other < user and other not in chain for other in source.users):
-                return None
+    if len(chain) == 1 and len(user.users) == 1 and not found[0].silu:  # SiLU is not monotonic
+        (pool,) = user.users
+        if as_pool(pool.target, pool.args[1:], dict(pool.kwargs)) and _can_wait(
+            [layer, user], pool
+        ):
+            return f"{found[0]}+max_pool", [layer, user]
     return "add+" * (len(chain) - 1) + str(found[0]), chain
+
+
+def _can_wait(chain: list[fx.Node], end: fx.Node) -> bool:
+    """Whether `chain` may run as late as `end`.
+
+    Nothing may change its inputs until then, and a checkpoint must be given real tensors.
+    """
+    return end.args[:1] == (chain[-1],) and not any(
+        step.meta[_CONTEXT] != end.meta[_CONTEXT]
+        or any(
+            step < other < end and other not in chain
+            for source in step.all_input_nodes
+            for other in source.users
+        )
+        for step in chain
+    )
 
 
 def _adds_to(node: fx.Node, layer: fx.Node) -> bool:
@@ -181,6 +210,7 @@ class _Tracer(fx.Tracer):
         self.passes: dict[fx.Node, set[str]] = defaultdict(set)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
+        node.meta[_CONTEXT] = autograd_context()
         return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:

@@ -121,6 +121,8 @@ def test_leaves_other_code_alone(body):
         lambda m, x: F.relu(m.bn(x) + x.mean(0)),  # broadcasts
         lambda m, x: F.relu(checkpoint(m.branch, x, use_reentrant=False)),
         lambda m, x: checkpoint(lambda x: m.bn(x).relu().sin(), x, use_reentrant=False),
+        lambda m, x: checkpoint(F.relu, m.bn(x), use_reentrant=True),
+        lambda m, x: without_gradient(m, x) if m.flag else F.relu(m.bn(x) + x),
         lambda m, x: used_twice(m, x) if m.flag else m.bn(x).relu(),
         lambda m, x: m.bn(x) if m.flag else m.bn(x).relu(),
         lambda m, x: torch.cat([2 * m.bn(x)[1:], x]) if m.flag else m.bn(x).relu(),
@@ -194,9 +196,9 @@ def test_copies_and_pickles_stay_fused_and_revert_removes_everything():
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (torchvision.models.resnet18, {"relu": 9, "add+relu": 8}),
+        (torchvision.models.resnet18, {"relu+max_pool": 1, "relu": 8, "add+relu": 8}),
         (torchvision.models.efficientnet_b0, {"silu": 33}),
-        (lambda: timm.create_model("resnet10t"), {"relu": 7, "add+relu": 4}),
+        (lambda: timm.create_model("resnet10t"), {"relu+max_pool": 1, "relu": 6, "add+relu": 4}),
         (lambda: timm.create_model("regnetx_002"), {"relu": 27, "add+relu": 13}),
     ],
 )

@@ -1,4 +1,5 @@
 #include "channel.cuh"
+#include "pool.cuh"
 #include "reduce.cuh"
 
 namespace trainops::batchnorm {
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       });
   reduce<MergeSums>(walk, sums, workspace, [&](int64_t channel, Partial<A> total) {
     const double centered = total.second - rounding * total.first;
-    write_entry(data.sums, t.channels, channel, {double(t.count), total.first, centered});
+    write_entry(data.sums, t.channels, channel, {double(data.count), total.first, centered});
     write(data.dweight, channel, centered * inverse_deviation);
     write(data.dbias, channel, total.first);
   });
@@ -93,20 +94,27 @@ __device__ GradientTerms<A> gradient_terms(const Layer& layer, const InputGradie
   return {n.affine, A(per_deviation), A(factor * sums.first - per_deviation * n.rounding)};
 }
 
-template <typename T, int V, bool kSilu>
+template <typename T, int V, bool kSilu, bool kPooled>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     input_gradient_kernel(const Tiling t, const Layer layer, const InputGradientData data) {
   using A = Wide<T>;
   struct Inputs {
-    Fetched<T, V> x, dy;
+    Fetched<T, V> x;
+    std::conditional_t<kPooled, PooledGradient<T, V>, Fetched<T, V>> dy;
   };
   __shared__ GradientTerms<A> shared[kMostTileChannels];
   sign(data.receipt);
   Walk<V, true> walk(t);
   const A slope = A(layer.activation.slope);
   GradientTerms<A> terms[V];
-  walk.template run<kLoadsInFlight / 2>(
-      [&](int64_t at) { return Inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)}; },
+  walk.template run<kLoadsInFlight / (kPooled && V > 1 ? 4 : 2)>(
+      [&](int64_t at) {
+        if constexpr (kPooled) {
+          return Inputs{fetch<T, V>(data.x, at), fetch_pooled<T, V>(data, at)};
+        } else {
+          return Inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)};
+        }
+      },
       [&] {
         if (const int64_t own = walk.own_channel(); own >= 0) {
           shared[threadIdx.x] = gradient_terms<A>(layer, data, t.channels, own);
@@ -148,8 +156,9 @@ void input_gradient(const Problem& problem, const Layer& layer, const InputGradi
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
-    const auto kernel = layer.activation.silu ? input_gradient_kernel<T, V, true>
-                                              : input_gradient_kernel<T, V, false>;
+    const auto kernel = data.places             ? input_gradient_kernel<T, V, false, true>
+                        : layer.activation.silu ? input_gradient_kernel<T, V, true, false>
+                                                : input_gradient_kernel<T, V, false, false>;
     kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data);
   });
 }

@@ -18,10 +18,11 @@ struct SyncBNBackward : torch::autograd::Node {
   enum Input { kDy, kShortcutDy };
   enum Output { kX, kResidual, kWeight, kBias, kShortcut };
 
-  torch::autograd::SavedVariable x, gate, weight, bias;
+  torch::autograd::SavedVariable x, gate, weight, bias, winners, places;
   Tensor moments;
   double eps;
   Activation activation;
+  Pool pool;
   bool batch_statistics;
   Exchange* exchange;
 
@@ -42,12 +43,13 @@ struct SyncBNBackward : torch::autograd::Node {
         "of the model: revert_sync_batchnorm restores it.");
     const std::lock_guard<std::mutex> lock(mutex_);
     const Tensor input = x.unpack();
+    const Winners won{winners.unpack(), places.unpack()};
     Tensor dy = std::move(grads[kDy]), shortcut_dy;
     if (grads.size() > kShortcutDy) (dy.defined() ? shortcut_dy : dy) = grads[kShortcutDy];
     // Without a gradient, the other ranks still expect this one.
-    if (!dy.defined()) dy = input.new_zeros(input.sizes());
+    if (!dy.defined()) dy = input.new_zeros((pool.size ? won.values : input).sizes());
 
-    auto [dx, dweight, dbias, dresidual] = Stages(input).backward(
+    auto [dx, dweight, dbias, dresidual] = Stages(input, pool, won).backward(
         dy, shortcut_dy, gate.unpack(getptr()), moments,
         {weight.unpack(), bias.unpack(), eps, activation}, batch_statistics,
         task_should_compute_output(kX), exchange);
@@ -63,7 +65,7 @@ struct SyncBNBackward : torch::autograd::Node {
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (auto* saved : {&x, &gate, &weight, &bias}) saved->reset_data();
+    for (auto* saved : {&x, &gate, &weight, &bias, &winners, &places}) saved->reset_data();
     moments.reset();
   }
 

@@ -22,19 +22,23 @@ Settings settings_of(const Optional& weight, const Optional& bias, double eps, b
 Tensor sync_bn_op(const Tensor& x, const Optional& residual, const Optional& mean,
                   const Optional& var, const Optional& batches, std::optional<double> momentum,
                   const Optional& weight, const Optional& bias, double eps, bool silu, double slope,
-                  bool batch_statistics, int64_t handle) {
+                  bool batch_statistics, int64_t handle, at::OptionalIntArrayRef window) {
   const Settings settings = settings_of(weight, bias, eps, silu, slope);
+  const Pool pool = window ? Pool{window->at(0), window->at(1), window->at(2) != 0} : Pool{};
   for (const Tensor* input : {&x, &unwrap(residual), &settings.weight, &settings.bias}) {
     TORCH_CHECK_NOT_IMPLEMENTED(!input->defined() || !input->_fw_grad(0).defined(),
                                 "SyncBN has no forward-mode derivative. Use torch's batch norm: "
                                 "revert_sync_batchnorm restores it.");
   }
   Tensor y, moments;
+  Winners winners;
   {
     const at::NoGradGuard no_grad;
-    std::tie(y, moments) = Stages(x).forward(
+    Stages stages(x, pool);
+    std::tie(y, moments) = stages.forward(
         unwrap(residual), settings, {unwrap(mean), unwrap(var), unwrap(batches), momentum},
         batch_statistics, Exchange::from_handle(handle));
+    winners = stages.winners();
   }
   if (!torch::autograd::compute_requires_grad(x, residual, weight, bias)) return y;
 
@@ -49,6 +53,9 @@ Tensor sync_bn_op(const Tensor& x, const Optional& residual, const Optional& mea
     node->gate = silu ? SavedVariable(*residual, false) : SavedVariable(y, true);
     node->add_input_metadata(y);  // kShortcutDy
   }
+  node->winners = SavedVariable(winners.values, false);
+  node->places = SavedVariable(winners.places, false);
+  node->pool = pool;
   node->moments = std::move(moments);
   node->eps = eps;
   node->activation = settings.activation;

@@ -74,6 +74,24 @@ struct TransformData {
 };
 void transform(const Problem& problem, const Layer& layer, const TransformData& data);
 
+// A max pool of stride 2 after the activation. x has fewer than 2^31 elements, and is laid out as
+// (images, height, width, pixel): `pixel` is the channels if they come last, and else 1.
+struct Windows {
+  int size, padding;
+  int height, width, pixel;
+  int rows, columns;  // of windows
+};
+
+// The layer is monotonic in x, so each window's winner is known before the statistics are. The
+// other stages then run on the winners alone, but for the input gradient.
+struct WinnersData {
+  const void* x;
+  PerChannel weight;
+  void* values;
+  uint8_t* places;
+};
+void find_winners(const Problem& problem, const Windows& windows, const WinnersData& data);
+
 struct GradientSumsData {
   const void* dy;
   const void* x;
@@ -83,6 +101,7 @@ struct GradientSumsData {
   const void* gate;
   void* dresidual;
   const void* shortcut_dy;  // added to dy; may be given only with a gate
+  int64_t count;            // values in a channel of the layer's input
   double* sums;
   PerChannel dweight, dbias;
 };
@@ -96,6 +115,8 @@ struct InputGradientData {
   const double* sums;  // over all ranks; null if the moments did not come from x
   void* dx;
   int* receipt;
+  const uint8_t* places;  // if given, dy has one value for each of the `windows`
+  Windows windows;
 };
 void input_gradient(const Problem& problem, const Layer& layer, const InputGradientData& data);
 

@@ -1,6 +1,7 @@
 #include "tensors.h"
 
 #include <ATen/cuda/EmptyTensor.h>
+#include <ATen/native/Pool.h>
 #include <c10/cuda/CUDAException.h>
 
 #include <map>
@@ -78,25 +79,55 @@ Workspace* with_zero_tickets(void* memory, cudaStream_t stream) {
 
 }  // namespace
 
-Stages::Stages(const Tensor& x)
+Stages::Stages(const Tensor& x, const Pool& pool, const Winners& winners)
     : guard_(x.device()),
       stream_(c10::cuda::getCurrentCUDAStream(x.get_device())),
       capturing_(is_capturing(stream_)),
-      x_(x.is_non_overlapping_and_dense() ? x : x.clone()) {
+      pool_(pool),
+      pool_format_(pool.size ? x.suggest_memory_format() : at::MemoryFormat::Preserve),
+      x_(pool.size ? x.contiguous(pool_format_) : x.is_non_overlapping_and_dense() ? x : x.clone()) {
   TORCH_CHECK_VALUE(x.dim() >= 2 && x.size(1) > 0, "SyncBN needs a shape (batch, channels, ...)");
-  const int64_t channels = x.size(1);
-  const int64_t inner = x.numel() == 0 ? 1 : channels == 1 ? x.numel() : x_.stride(1);
-  problem_ = {x.numel() / (channels * inner), channels, inner, dtype_of(x), false, 0, stream_};
-  C10_CUDA_CHECK(cudaDeviceGetAttribute(&problem_.multiprocessors, cudaDevAttrMultiProcessorCount,
-                                        x.get_device()));
+  if (winners.values.defined()) {  // a saved-tensor hook may have changed their layout
+    winners_ = {winners.values.contiguous(pool_format_), winners.places.contiguous(pool_format_)};
+  }
+  C10_CUDA_CHECK(
+      cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, x.get_device()));
 }
 
-Problem Stages::problem_with(std::initializer_list<const void*> others) const {
-  uintptr_t addresses = uintptr_t(pointer(x_));
+Problem Stages::problem_of(const Tensor& dense, std::initializer_list<const void*> others) const {
+  uintptr_t addresses = uintptr_t(dense.data_ptr());
   for (const void* other : others) addresses |= uintptr_t(other);
-  Problem problem = problem_;
-  problem.aligned = addresses % 16 == 0;
+  const int64_t size = dense.numel(), channels = dense.size(1);
+  const int64_t inner = size == 0 ? 1 : channels == 1 ? size : dense.stride(1);
+  return {size / (channels * inner), channels,         inner,  dtype_of(dense),
+          addresses % 16 == 0,       multiprocessors_, stream_};
+}
+
+// A kernel that follows a pool's windows can take vectors only across channels.
+Problem Stages::windowed(Problem problem) const {
+  if (pool_.size && windows().pixel == 1) problem.aligned = false;
   return problem;
+}
+
+Windows Stages::windows() const {
+  const auto count = [&](int64_t side) {
+    return int(at::native::pooling_output_shape<int64_t>(side, pool_.size, pool_.padding, 2, 1,
+                                                         pool_.ceil_mode));
+  };
+  const int height = x_.size(2), width = x_.size(3);
+  const int pixel = pool_format_ == at::MemoryFormat::ChannelsLast ? x_.size(1) : 1;
+  return {int(pool_.size), int(pool_.padding), height, width, pixel, count(height), count(width)};
+}
+
+void Stages::find_winners(const Tensor& weight) {
+  const Windows w = windows();
+  const int64_t sizes[] = {x_.size(0), x_.size(1), w.rows, w.columns};
+  winners_ = {at::detail::empty_cuda(sizes, x_.scalar_type(), x_.device(), pool_format_),
+              at::detail::empty_cuda(sizes, at::kByte, x_.device(), pool_format_)};
+  batchnorm::find_winners(windowed(problem_of(x_)), w,
+                          {x_.data_ptr(), per_channel(weight, x_, "weight"),
+                           winners_.values.data_ptr(), winners_.places.data_ptr<uint8_t>()});
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
 Workspace* Stages::workspace() {
@@ -120,7 +151,7 @@ Workspace* Stages::workspace() {
 
 Tensor Stages::collect_moments(int rank, int ranks) {
   Tensor rows = allocate({ranks, row_length(x_)}, at::kDouble, x_);
-  batchnorm::collect_moments(problem_with(), x_.data_ptr(), workspace(),
+  batchnorm::collect_moments(problem_of(x_), x_.data_ptr(), workspace(),
                              doubles(rows) + rank * row_length(x_));
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return rows;
@@ -147,11 +178,11 @@ std::tuple<Tensor, Tensor> Stages::transform(const Tensor& any_residual, Tensor 
       running.batches_before = batches_before.data_ptr<int64_t>();
     }
   }
-  Tensor y = allocate_like(x_), moments = allocate({row_length(x_)}, at::kDouble, x_);
+  Tensor y = allocate_like(source()), moments = allocate({row_length(x_)}, at::kDouble, x_);
   batchnorm::transform(
-      problem_with({pointer(residual)}), layer_of(settings, x_),
-      {x_.data_ptr(), pointer(residual), doubles(rows), rows.defined() ? int(rows.size(0)) : 0,
-       running, y.data_ptr(), doubles(moments), receipt});
+      problem_of(source(), {pointer(residual)}), layer_of(settings, x_),
+      {source().data_ptr(), pointer(residual), doubles(rows),
+       rows.defined() ? int(rows.size(0)) : 0, running, y.data_ptr(), doubles(moments), receipt});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return {std::move(y), std::move(moments)};
 }
@@ -159,17 +190,18 @@ std::tuple<Tensor, Tensor> Stages::transform(const Tensor& any_residual, Tensor 
 GradientSums Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_shortcut_dy,
                                            const Tensor& any_gate, const Tensor& moments,
                                            const Settings& settings) {
-  const Tensor dy = matching(any_dy, x_, "gradient"), gate = matching(any_gate, x_, "residual");
+  const Tensor dy = matching(any_dy, source(), "gradient");
+  const Tensor gate = matching(any_gate, x_, "residual");
   const Tensor shortcut_dy = matching(any_shortcut_dy, x_, "gradient");
   const Layer layer = layer_of(settings, x_);
   Tensor sums = allocate({row_length(x_)}, at::kDouble, x_);
   Tensor dweight = allocate_like(settings.weight), dbias = allocate_like(settings.bias);
   Tensor dresidual = gate.defined() ? allocate_like(x_) : Tensor();
   batchnorm::collect_gradient_sums(
-      problem_with({pointer(dy), pointer(shortcut_dy), pointer(gate)}), layer,
-      {dy.data_ptr(), x_.data_ptr(), doubles(moments), pointer(gate), pointer(dresidual),
-       pointer(shortcut_dy), doubles(sums), {pointer(dweight), layer.weight.dtype},
-       {pointer(dbias), layer.bias.dtype}},
+      problem_of(source(), {pointer(dy), pointer(shortcut_dy), pointer(gate)}), layer,
+      {dy.data_ptr(), source().data_ptr(), doubles(moments), pointer(gate), pointer(dresidual),
+       pointer(shortcut_dy), x_.numel() / x_.size(1), doubles(sums),
+       {pointer(dweight), layer.weight.dtype}, {pointer(dbias), layer.bias.dtype}},
       workspace());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return {std::move(sums), std::move(dweight), std::move(dbias), std::move(dresidual)};
@@ -177,11 +209,12 @@ GradientSums Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& a
 
 Tensor Stages::input_gradient(const Tensor& any_dy, const Tensor& moments, const Tensor& sums,
                               const Settings& settings, int* receipt) {
-  const Tensor dy = matching(any_dy, x_, "gradient");
+  const Tensor dy = matching(any_dy, source(), "gradient");
+  const auto* places = static_cast<const uint8_t*>(pointer(winners_.places));
   Tensor dx = allocate_like(x_);
-  batchnorm::input_gradient(
-      problem_with({pointer(dy)}), layer_of(settings, x_),
-      {dy.data_ptr(), x_.data_ptr(), doubles(moments), doubles(sums), dx.data_ptr(), receipt});
+  batchnorm::input_gradient(windowed(problem_of(x_, {pointer(dy), places})), layer_of(settings, x_),
+                            {dy.data_ptr(), x_.data_ptr(), doubles(moments), doubles(sums),
+                             dx.data_ptr(), receipt, places, places ? windows() : Windows{}});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return dx;
 }
@@ -194,6 +227,7 @@ int* Stages::blank_receipt(Exchange* exchange) const {
 std::tuple<Tensor, Tensor> Stages::forward(const Tensor& residual, const Settings& settings,
                                            const Buffers& buffers, bool batch_statistics,
                                            Exchange* exchange) {
+  if (pool_.size) find_winners(settings.weight);
   if (!batch_statistics) return transform(residual, {}, settings, buffers);
   Tensor rows = exchange ? collect_moments(exchange->rank, exchange->size) : collect_moments();
   if (exchange) exchange->all_gather(doubles(rows), row_length(x_), stream_);
@@ -206,7 +240,7 @@ std::tuple<Tensor, Tensor> Stages::forward(const Tensor& residual, const Setting
 Gradients Stages::backward(const Tensor& any_dy, const Tensor& shortcut_dy, const Tensor& gate,
                            const Tensor& moments, const Settings& settings, bool batch_statistics,
                            bool needs_dx, Exchange* exchange) {
-  const Tensor dy = matching(any_dy, x_, "gradient");
+  const Tensor dy = matching(any_dy, source(), "gradient");
   auto [sums, dweight, dbias, dresidual] =
       collect_gradient_sums(dy, shortcut_dy, gate, moments, settings);
   if (!batch_statistics) sums.reset();

@@ -24,6 +24,17 @@ struct Buffers {
   std::optional<double> momentum;  // none: a cumulative average
 };
 
+// A max pool of stride 2, or none if `size` is 0.
+struct Pool {
+  int64_t size = 0, padding = 0;
+  bool ceil_mode = false;
+};
+
+// For each window of a pool, the value of x that wins it and where that lies.
+struct Winners {
+  Tensor values, places;
+};
+
 // (sums or dx, dweight, dbias, dresidual). There is a dresidual only where there is a gate.
 using GradientSums = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
@@ -32,7 +43,9 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 // so is any other tensor whose layout differs from the input's.
 class Stages {
  public:
-  explicit Stages(const Tensor& x);
+  // With a pool, y and dy are pooled, and there is no residual. Backward brings forward's winners.
+  explicit Stages(const Tensor& x, const Pool& pool = {}, const Winners& winners = {});
+  const Winners& winners() const { return winners_; }
 
   // A row for each rank, of which this rank's is filled.
   Tensor collect_moments(int rank = 0, int ranks = 1);
@@ -56,15 +69,23 @@ class Stages {
                      bool needs_dx, Exchange* exchange);
 
  private:
-  Problem problem_with(std::initializer_list<const void*> others = {}) const;
+  // The values of x that reach y.
+  const Tensor& source() const { return pool_.size ? winners_.values : x_; }
+  void find_winners(const Tensor& weight);
+  Windows windows() const;
+  Problem problem_of(const Tensor& dense, std::initializer_list<const void*> others = {}) const;
+  Problem windowed(Problem problem) const;
   Workspace* workspace();
   int* blank_receipt(Exchange* exchange) const;
 
   const c10::cuda::CUDAGuard guard_;
   const cudaStream_t stream_;
   const bool capturing_;
+  const Pool pool_;
+  const at::MemoryFormat pool_format_;
   const Tensor x_;
-  Problem problem_;
+  Winners winners_;
+  int multiprocessors_;
   Tensor captured_workspace_;
 };
 
