@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=trainops \
+	--error-exitcode 1
 
 .PHONY: demo test lint test-gpu sanitize test-engines benchmark
 
@@ -18,9 +20,8 @@ test-gpu: .venv/dev-installed
 	$(BIN)/pytest -m gpu
 
 sanitize: .venv/dev-installed
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
-		--tool $$tool --kernel-name kns=trainops --error-exitcode 1 \
-		$(BIN)/python -m pytest -m sanitize || exit; done
+	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -m "sanitize or memcheck"
+	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -m sanitize
 
 test-engines: .venv/dev-installed
 	$(BIN)/pytest -m engine

@@ -40,7 +40,7 @@ def _memory_over_2000_steps(device):
 
 
 def test_memory_stays_flat(ranks_on_device, device):
-    # Two ranks: in a group of one, NCCL 2.27 and 2.28 themselves leak 160 bytes a collective.
+    # Two ranks: in a group of one, NCCL 2.28 itself leaks some bytes with each collective.
     for early, late in ranks_on_device(2).run(_memory_over_2000_steps, device):
         assert late[0] - early[0] < 2 << 20  # one leaked activation a step would be 5 MB
         assert late[1] == early[1]

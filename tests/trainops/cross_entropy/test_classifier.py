@@ -78,7 +78,7 @@ def test_ranks_equal_one_process(ranks_on_device, device, batches, classes):
         (torch.float32, None),
         (torch.bfloat16, None),
         (torch.float16, None),
-        pytest.param(torch.float32, torch.bfloat16, marks=pytest.mark.sanitize),
+        pytest.param(torch.float32, torch.bfloat16, marks=pytest.mark.memcheck),
         (torch.float32, torch.float16),
         (torch.bfloat16, torch.float16),
     ],
