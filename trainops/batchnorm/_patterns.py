@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.utils._pytree import tree_leaves
 
 from ._deferred import as_activation
 from ._module import SyncBN, SyncBNAct
@@ -22,7 +23,7 @@ from ._scope import Scope, autograd_context
 _TRANSPARENT = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.MaxPool2d)
 _ADDS = (operator.add, torch.add, "add")
 _ADDS_IN_PLACE = (operator.iadd, "add_")
-_CONTEXT = "autograd_context"
+_CONTEXT, _STORED = "autograd_context", "stored"  # keys of a node's meta
 
 # The fused ops, as in "add+relu", and the modules that the layer's output passes through.
 Match = tuple[str, set[str]]
@@ -110,6 +111,9 @@ def _find_in_mode(
         warnings.catch_warnings(action="ignore"),
     ):
         graph = tracer.trace(root, concrete_args=defaults)
+    for value in tree_leaves([vars(part) for part in copies.values()]):
+        if isinstance(value, fx.Proxy):  # `self.features = y` leaves no node in the graph
+            value.node.meta[_STORED] = True
 
     matches: dict[str, Match | None] = {}
     taken: set[fx.Node] = set()
@@ -147,9 +151,8 @@ def _match(layer: fx.Node, taken: set[fx.Node]) -> tuple[str, list[fx.Node]] | N
         return None
     if len(chain) == 1 and len(user.users) == 1 and not found[0].silu:  # SiLU is not monotonic
         (pool,) = user.users
-        if as_pool(pool.target, pool.args[1:], dict(pool.kwargs)) and _can_wait(
-            [layer, user], pool
-        ):
+        is_fusable = as_pool(pool.target, pool.args[1:], dict(pool.kwargs)) is not None
+        if is_fusable and _can_wait([layer, user], pool):
             return f"{found[0]}+max_pool", [layer, user]
     return "add+" * (len(chain) - 1) + str(found[0]), chain
 
@@ -157,10 +160,11 @@ def _match(layer: fx.Node, taken: set[fx.Node]) -> tuple[str, list[fx.Node]] | N
 def _can_wait(chain: list[fx.Node], end: fx.Node) -> bool:
     """Whether `chain` may run as late as `end`.
 
-    Nothing may change its inputs until then, and a checkpoint must be given real tensors.
+    Nothing may change its inputs until then, and attributes and checkpoints need real tensors.
     """
     return end.args[:1] == (chain[-1],) and not any(
-        step.meta[_CONTEXT] != end.meta[_CONTEXT]
+        _STORED in step.meta
+        or step.meta[_CONTEXT] != end.meta[_CONTEXT]
         or any(
             step < other < end and other not in chain
             for source in step.all_input_nodes

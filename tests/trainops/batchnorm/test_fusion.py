@@ -103,6 +103,7 @@ def test_finds_and_runs_the_pattern(device, body, expected):
         adds_into_the_other,
         changes_the_residual_afterwards,
         lambda m, x: F.gelu(m.bn(x)),
+        lambda m, x: setattr(m, "features", z := m.bn(x)) or z.relu(),
         lambda m, x: F.relu(m.bn(x) + 1),
         lambda m, x: F.relu(torch.add(m.bn(x), x, alpha=2)),
         lambda m, x: m.bn(x).relu() if m.training else m.bn(x),

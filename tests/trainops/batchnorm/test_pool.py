@@ -135,6 +135,7 @@ def pooled_and_kept(m, x):
         (lambda m, x: halve(m.bn(m.bn(x).relu().sin()).relu()), "relu"),
         (lambda m, x: checkpoint(halve, m.bn(x).relu(), use_reentrant=True), "relu"),
         (pooled_and_kept, "relu"),
+        (lambda m, x: m.seen.append(y := m.bn(x).relu()) or halve(y), "relu"),
         # Other branches than the traced one.
         (lambda m, x: pooled_and_kept(m, x) if m.flag else halve(m.bn(x).relu()), "relu+max_pool"),
         (lambda m, x: (m.bn(x).relu() + x) if m.flag else halve(m.bn(x).relu()), "relu+max_pool"),
