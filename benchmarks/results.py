@@ -35,6 +35,10 @@ Cut CE are timed if `liger-kernel` and `cut-cross-entropy` are installed; `plugi
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
 also waits for the link and for the slowest rank, in trainops and in torch alike. To measure that,
 run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
+
+**Eager steps depend on the host too.** Where a step takes much longer than under CUDA graphs, the
+CPU bounds it. That holds most for torch's synchronised path, so a faster CPU narrows the speed-up
+on it at large batches, and widens the speed-up on BatchNorm2d.
 """
 
 
