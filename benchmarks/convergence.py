@@ -1,6 +1,7 @@
 """The loss curve of a converted, fused model beside plain batch norm, on real data."""
 
 import copy
+from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from trainops import convert_sync_batchnorm
 from .measure import nccl_group
 from .table import Table
 
-EPOCHS, BATCH, TRAINING_SAMPLES = 6, 64, 1408
+SEEDS, EPOCHS, BATCH, TRAINING_SAMPLES = 10, 6, 64, 1408
 
 
 def train(model: nn.Module, images: Tensor, labels: Tensor, autocast: bool) -> list[float]:
@@ -45,24 +46,27 @@ def run() -> list[Table]:
     images = F.interpolate(images, 64, mode="bilinear").expand(-1, 3, -1, -1)
     images = images.contiguous(memory_format=torch.channels_last)
     labels = torch.tensor(digits.target, device="cuda")
-    torch.manual_seed(0)
-    plain = resnet18(num_classes=10).cuda()
-    fused = convert_sync_batchnorm(copy.deepcopy(plain), group, fuse=True)
-    curves = {
-        "trainops, bf16": train(fused, images, labels, autocast=True),
-        "BatchNorm2d, bf16": train(copy.deepcopy(plain), images, labels, autocast=True),
-        "BatchNorm2d, fp32": train(plain, images, labels, autocast=False),
-    }
+    curves = defaultdict(list)
+    for seed in range(SEEDS):
+        torch.manual_seed(seed)
+        plain = resnet18(num_classes=10).cuda()
+        fused = convert_sync_batchnorm(copy.deepcopy(plain), group, fuse=True)
+        curves["trainops, bf16"].append(train(fused, images, labels, True))
+        curves["BatchNorm2d, bf16"].append(train(copy.deepcopy(plain), images, labels, True))
+        curves["BatchNorm2d, fp32"].append(train(plain, images, labels, False))
+    table = Table(
+        "Convergence: mean training loss",
+        "ResNet-18 on the UCI optical digits (E. Alpaydin and C. Kaynak) at 64x64, from the same "
+        f"weights and in the same order. Means of {SEEDS} seeds; the last column is the standard "
+        "deviation of the accuracy. The fp32 row shows how far rounding alone moves a curve.",
+    )
     columns = [*(f"epoch {epoch + 1}" for epoch in range(EPOCHS)), "held-out accuracy, %"]
-    return [
-        Table(
-            "Convergence: mean training loss",
-            "ResNet-18 on the UCI optical digits (E. Alpaydin and C. Kaynak) at 64x64, from the "
-            "same weights and in the same order. The fp32 row shows how far rounding alone moves "
-            "a curve.",
-            [{"model": k, **dict(zip(columns, v, strict=True))} for k, v in curves.items()],
+    for name, runs in curves.items():
+        means = dict(zip(columns, torch.tensor(runs).mean(0).tolist(), strict=True))
+        table.rows.append(
+            {"model": name, **means, "spread": torch.tensor(runs)[:, -1].std().item()}
         )
-    ]
+    return [table]
 
 
 if __name__ == "__main__":
