@@ -3,7 +3,7 @@ BIN := .venv/bin
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=trainops \
 	--error-exitcode 1
 
-.PHONY: demo test lint test-gpu sanitize test-engines benchmark
+.PHONY: demo test quick lint test-gpu sanitize test-engines benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 samples/digits.py
@@ -11,9 +11,14 @@ demo: .venv/demo-installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
+quick: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q -rfE -n 2 --dist loadfile -m "not slow and not gpu"
+
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 test-gpu: .venv/dev-installed

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from benchmarks.measure import Step, extra_bytes, gpu_time, nccl_group, wall_times
 from benchmarks.table import Table
-from trainops.cross_entropy import ArcFace, ShardedClassifier, SparseSGD
+from trainops import ArcFace, ShardedClassifier, SparseSGD
 
 FACES = (1024, 512, 1_000_000)
 WORDS = (8192, 2048, 131_072)

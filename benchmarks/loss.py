@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.measure import Step, copy_rate, extra_bytes, nccl_group, wall_times
 from benchmarks.table import Table
-from trainops.cross_entropy import sharded_cross_entropy
+from trainops import sharded_cross_entropy
 
 # The last has rows that are not aligned to 16 bytes.
 SHAPES = [(8192, 32_768), (4096, 131_072), (512, 1_000_000), (8192, 50_257)]

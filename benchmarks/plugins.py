@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from benchmarks.measure import Step, nccl_group, wall_times
 from benchmarks.table import Table
-from trainops_export.engine._standalone import StandalonePlugin
+from trainops_export.runtimes._standalone_plugin import StandalonePlugin
 from trt_plugins._batch_norm import RELU, BatchNorm
 
 INPUTS = [

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torchvision.models import resnet50
 
-from trainops import _extension
+from trainops.runtime import _extension
 
 from .measure import gpu_time, nccl_group
 from .table import Table

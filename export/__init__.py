@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._errors import ExportError, ParityError
-from ._report import (
+from .core._errors import ExportError
+from .report import (
     BatchNormFate,
     Comparison,
     EngineReport,
@@ -12,31 +12,33 @@ from ._report import (
     FoldReport,
     KeptInFp32,
     MergedBranches,
+    ParityError,
     ParityReport,
     TensorSpec,
     load_report,
 )
 
 if TYPE_CHECKING:
-    from ._export import export
-    from ._fold_file import fold
-    from ._load import load_model, load_weights
-    from ._parity._verify import assert_parity, verify
+    from .commands._export import export
+    from .commands._fold import fold
+    from .commands._validation_loss import add_validation_loss
+    from .commands._verify import assert_parity, verify
     from .engine._build import build_engine
-    from .engine._runtime import Engine
-    from .engine._validation_loss import add_validation_loss
+    from .load._checkpoint import load_weights
+    from .load._model import load_model
+    from .runtimes.tensorrt._engine import Engine
 
 # These load torch and ONNX Runtime, which takes seconds, so they wait for their first use.
 _HOMES = {
-    "Engine": ".engine._runtime",
-    "add_validation_loss": ".engine._validation_loss",
-    "assert_parity": "._parity._verify",
+    "Engine": ".runtimes.tensorrt._engine",
+    "add_validation_loss": ".commands._validation_loss",
+    "assert_parity": ".commands._verify",
     "build_engine": ".engine._build",
-    "export": "._export",
-    "fold": "._fold_file",
-    "load_model": "._load",
-    "load_weights": "._load",
-    "verify": "._parity._verify",
+    "export": ".commands._export",
+    "fold": ".commands._fold",
+    "load_model": ".load._model",
+    "load_weights": ".load._checkpoint",
+    "verify": ".commands._verify",
 }
 
 __all__ = [

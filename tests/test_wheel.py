@@ -53,6 +53,7 @@ def home(tmp_path_factory):
     return home
 
 
+@pytest.mark.slow
 def test_holds_every_file_of_the_packages(home):
     expected = {
         f"{package}/{file.relative_to(ROOT / folder)}"
@@ -64,6 +65,7 @@ def test_holds_every_file_of_the_packages(home):
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
+@pytest.mark.slow
 def test_trains_and_exports_beside_a_file_named_export(home):
     (home / "export.py").write_text(MODEL)
     assert str(home / "env") in run(home / "env/bin/python", "export.py", cwd=home)
@@ -73,6 +75,7 @@ def test_trains_and_exports_beside_a_file_named_export(home):
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+@pytest.mark.slow
 def test_doctor_builds_the_extension_without_a_gpu(home):
     settings = {"TRAINOPS_CACHE_DIR": str(home / "cache"), "TORCH_CUDA_ARCH_LIST": "8.0"}
     output = run(home / "env/bin/trainops", "doctor", "--build", cwd=home, **settings)

@@ -1,6 +1,6 @@
 """Synchronised batch norm and class-sharded cross-entropy for PyTorch."""
 
-from . import functional
+from . import _released, functional
 from .batchnorm import (
     SyncBN,
     convert_sync_batchnorm,
@@ -8,21 +8,14 @@ from .batchnorm import (
     recompute_statistics,
     revert_sync_batchnorm,
 )
-from .cross_entropy import (
-    ArcFace,
-    CosFace,
-    CosineClassifier,
-    ModelParallelCrossEntropy,
-    ShardedClassifier,
-    ShardedCrossEntropyLoss,
-    SparseSGD,
-    class_range,
-    clip_grad_norm_,
-    exclude_from_ddp,
-    load_checkpoint,
-    save_checkpoint,
-    sharded_cross_entropy,
-)
+from .head._classifier import ShardedClassifier
+from .head._margins import ArcFace, CosFace, CosineClassifier
+from .loss._model_parallel import ModelParallelCrossEntropy
+from .loss._sharded import ShardedCrossEntropyLoss, class_range, sharded_cross_entropy
+from .training._checkpoint import load_checkpoint, save_checkpoint
+from .training._clipping import clip_grad_norm_
+from .training._ddp import exclude_from_ddp
+from .training._sparse_sgd import SparseSGD
 
 __all__ = [
     "ArcFace",
@@ -45,3 +38,6 @@ __all__ = [
     "save_checkpoint",
     "sharded_cross_entropy",
 ]
+
+
+_released.keep_old_paths()

@@ -1,1 +1,1 @@
-"""TensorRT engines: building, records, loading, plugins in graphs, and the GPU backends."""
+"""An ONNX file in; a TensorRT engine and its record out. Needs no torch and runs nothing."""

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from .._errors import ExportError, ParityError
-from .._files import PathLike, existing_file, staged
-from .._onnx_file import load_onnx
-from .._parity._backend import precision_of, tensor_specs
-from .._report import EngineReport, ParityReport
+from ..core._errors import ExportError
+from ..core._files import PathLike, existing_file, staged
+from ..graph._onnx_file import load_onnx
+from ..graph._specs import precision_of, tensor_specs
+from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
 from ._process import run_builder
 from ._profile import Range, profile_shapes, resolve_profile

@@ -5,7 +5,7 @@ import importlib.metadata
 import importlib.util
 from typing import Any
 
-from .._errors import ExportError, check_choice, explained
+from ..core._errors import ExportError, check_choice, explained
 
 MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}  # in order of preference
 

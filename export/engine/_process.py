@@ -11,8 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from .._errors import ExportError
-from .._progress import step
+from ..core._errors import ExportError
+from ..core._progress import step
 from . import _builder
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from .._errors import ExportError
-from .._report import TensorSpec
+from ..core._errors import ExportError
+from ..report import TensorSpec
 
 Range = int | str | Sequence[int]  # one size, "MIN:OPT:MAX" or (min, opt, max)
 DEFAULT_BATCH = "1:8:32"

@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from .._errors import ExportError
-from .._report import EngineReport, load_report
+from ..core._errors import ExportError
+from ..report import EngineReport, load_report
 
 
 def record_path(engine: Path) -> Path:

@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 
+from tests.export.engine.support import Net, images, trained, write_graph
 from tests.export.models import small_net
-from trainops_export import export
+from trainops_export import Engine, build_engine, export
+from trainops_export.runtimes._backend import CannotRunHere
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +15,57 @@ def exported(tmp_path_factory):
     torch.manual_seed(0)
     path = tmp_path_factory.mktemp("exported") / "net.onnx"
     return path, export(small_net(), torch.randn(1, 3, 8, 8), path)
+
+
+@pytest.fixture(scope="session")
+def net():
+    torch.manual_seed(0)
+    return trained(Net())
+
+
+@pytest.fixture(scope="session")
+def exported_as(net, tmp_path_factory):
+    """`exported_as(batch_norm, precision)`: the net's ONNX file. Tests share it: change nothing."""
+
+    @functools.cache
+    def make(batch_norm, precision):
+        path = tmp_path_factory.mktemp("exported") / "net.onnx"
+        export(net, images(), path, batch_norm=batch_norm, precision=precision, check=False)
+        return path
+
+    return lambda batch_norm="fold", precision="fp32": make(batch_norm, precision)
+
+
+@pytest.fixture(scope="session")
+def built(exported_as, tmp_path_factory):
+    """`built(**options)`: the engine of `exported_as(**options)`, shared in the same way."""
+
+    @functools.cache
+    def make(source):
+        path = tmp_path_factory.mktemp("built") / "net.engine"
+        build_engine(source, path, batch="1:4:16")
+        return path
+
+    return lambda **options: make(exported_as(**options))
+
+
+@pytest.fixture(scope="session")
+def runs_engines(built):
+    if not torch.cuda.is_available():
+        pytest.skip("executing an engine needs a GPU that TensorRT supports")
+    pytest.importorskip("pycuda")
+    try:
+        Engine(built()).close()
+    except CannotRunHere as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture
+def relu(tmp_path):
+    return write_graph(tmp_path / "relu.onnx", "(float[n, 4] x) => (float[n, 4] y) {y = Relu(x)}")
+
+
+@pytest.fixture
+def pooling(tmp_path):
+    text = "(float[batch, 3, height, width] x) => (float[batch, 3, 1, 1] y) {y = GlobalMaxPool(x)}"
+    return write_graph(tmp_path / "pooling.onnx", text)

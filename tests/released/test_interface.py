@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.released import interface
-from trainops_export._cli import app
+from trainops_export.cli import app
 
 V1 = Path(__file__).parent / "v1"
 

@@ -20,7 +20,7 @@ import trainops
 from tests.export.engine.support import builds_engines, with_wrong_variance
 from tests.export.models import assert_computes
 from tests.released import models
-from tests.trainops.cross_entropy.reference import head_logits, own_classes
+from tests.trainops.loss.reference import head_logits, own_classes
 from trainops_export import build_engine, load_model, load_report, load_weights, verify
 
 V1 = Path(__file__).parent / "v1"
@@ -137,6 +137,7 @@ def _finds_its_subgroup():
     assert_close(layer.running_mean, torch.full((3,), 0.05))
 
 
+@pytest.mark.slow
 def test_a_pickled_subgroup(ranks):
     ranks(2).close()  # a group's name counts the groups before it
     ranks(2).run(_finds_its_subgroup)
@@ -171,6 +172,7 @@ def _resumes():
     assert_close(loaded | dict(model.named_buffers()), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_three(ranks):
     _resumes()
     ranks(3).run(_resumes)
@@ -240,6 +242,7 @@ def test_the_marked_file_computes_the_model():
 
 
 @builds_engines
+@pytest.mark.slow
 def test_plugin_nodes_still_build(tmp_path):
     source = shutil.copy(V1 / "loss.onnx", tmp_path)
     report = build_engine(source, tmp_path / "loss.engine")

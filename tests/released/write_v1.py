@@ -99,7 +99,7 @@ def write_exports():
 
 
 def write_interface():
-    from trainops_export._cli import app
+    from trainops_export._cli import app  # where that commit has it
 
     parts = {
         "signatures": interface.signatures(),

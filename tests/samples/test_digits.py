@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from trainops_export import load_model, verify
@@ -11,6 +12,7 @@ from trainops_export import load_model, verify
 SAMPLE = Path(__file__).parents[2] / "samples" / "digits.py"
 
 
+@pytest.mark.slow
 def test_two_ranks_train_export_and_agree(device, tmp_path):
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     result = subprocess.run(

@@ -9,7 +9,7 @@ from tests.trt_plugins.support import (
     runs_plugins,
     statistics,
 )
-from trainops_export.engine._standalone import StandalonePlugin
+from trainops_export.runtimes._standalone_plugin import StandalonePlugin
 from trt_plugins import PluginError, raise_if_failed
 from trt_plugins._batch_norm import LEAKY_RELU, RELU, SILU, BatchNorm
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.trt_plugins.support import FLOATS, assert_rounds_from, runs_plugins
-from trainops_export.engine._standalone import StandalonePlugin
+from trainops_export.runtimes._standalone_plugin import StandalonePlugin
 from trt_plugins._cross_entropy import CrossEntropy
 
 pytestmark = runs_plugins

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.trt_plugins.support import assert_rounds_from, batch_norm64, runs_plugins, statistics
-from trainops_export.engine._standalone import StandalonePlugin
+from trainops_export.runtimes._standalone_plugin import StandalonePlugin
 from trt_plugins._batch_norm import BatchNorm
 from trt_plugins._cross_entropy import CrossEntropy
 from trt_plugins._probe import ParityProbe

@@ -8,7 +8,7 @@ import pytest
 
 import trt_plugins
 from tests.trt_plugins.support import installed, needs_tensorrt
-from trainops_export.engine._standalone import StandalonePlugin
+from trainops_export.runtimes._standalone_plugin import StandalonePlugin
 from trt_plugins import PluginError, _fields
 from trt_plugins._batch_norm import LEAKY_RELU, RELU, SILU, BatchNorm
 from trt_plugins._cross_entropy import CrossEntropy

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.trt_plugins.support import FLOATS, runs_plugins
-from trainops_export.engine._standalone import StandalonePlugin
+from trainops_export.runtimes._standalone_plugin import StandalonePlugin
 from trt_plugins._probe import ParityProbe
 
 pytestmark = runs_plugins

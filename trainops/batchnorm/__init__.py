@@ -1,8 +1,12 @@
-"""Synchronised batch norm."""
+"""Synchronised batch norm: a batch on each rank in; each normalised with the moments of all out.
 
-from ._convert import convert_sync_batchnorm, fused_layers, revert_sync_batchnorm
-from ._module import SyncBN
+`_layer.py` turns a call into a record. `fusion/` may add what follows the layer to that record,
+`paths/` runs it, and `stages/` is the arithmetic. `conversion/` puts layers into a model.
+"""
+
+from ._layer import SyncBN
 from ._recompute import recompute_statistics
+from .conversion._convert import convert_sync_batchnorm, fused_layers, revert_sync_batchnorm
 
 __all__ = [
     "SyncBN",

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .. import _groups
-from . import _ops
-from ._evaluate import evaluate
-from ._settings import Settings, check_input, parse_activation, wide
-from ._stages import join_row, mean_and_variance, update_running
+from ..runtime import _groups
+from ..runtime._dtypes import wide
+from .paths import _composed
+from .paths._eval import evaluate
+from .stages._activations import parse_activation
+from .stages._arithmetic import join_row, mean_and_variance, update_running
+from .stages._settings import Settings, check_input
 
 
 def batch_norm_forward_training(
@@ -38,7 +40,7 @@ def batch_norm_forward_training(
     if momentum is None:
         raise ValueError("momentum must be a number. For a cumulative average pass 1 / step.")
     settings = _settings(weight, bias, eps, activation, negative_slope, fix_gamma)
-    y, moments = _ops.batch_norm(x, None, *settings, _group_name(sync, process_group))
+    y, moments = _composed.batch_norm(x, None, *settings, _group_name(sync, process_group))
     update_running(moments, running_mean, running_var, None, momentum)
     mean, var = mean_and_variance(moments)
     return y, mean.to(wide(x.dtype)), var.to(wide(x.dtype))
@@ -98,7 +100,7 @@ def batch_norm_backward(
     shift = torch.zeros_like(like) if bias is None else bias
     settings = _settings(scale, shift, eps, activation, negative_slope, False)
     name = _group_name(sync and not use_global_stats, process_group)
-    dx, dweight, dbias = _ops.batch_norm_backward(
+    dx, dweight, dbias = _composed.batch_norm_backward(
         dy, x, None, join_row(1, mean, var), *settings, name, not use_global_stats
     )
     return dx, dweight.zero_() if fix_gamma else dweight, dbias

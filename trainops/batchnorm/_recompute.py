@@ -8,13 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
-from .. import _groups
-from ._module import SyncBN
-from ._passes import stages_for
-from ._stages import mean_and_variance, merge_moments
+from ..runtime import _groups
+from ..runtime._torch_private import BatchNorm, pytree
+from ._layer import SyncBN
+from .paths._passes import stages_for
+from .stages._arithmetic import mean_and_variance, merge_moments
 
 
 @torch.no_grad()
@@ -37,7 +36,7 @@ def recompute_statistics(
     collectors = [
         _Collector(name, layer)
         for name, layer in model.named_modules()
-        if isinstance(layer, _BatchNorm)
+        if isinstance(layer, BatchNorm)
         and layer.running_mean is not None
         and not getattr(layer, "use_global_stats", False)
     ]
@@ -71,7 +70,7 @@ def recompute_statistics(
 class _Collector:
     """A pre-hook that pools a layer's input, and has it normalise with the batch's statistics."""
 
-    def __init__(self, name: str, layer: _BatchNorm) -> None:
+    def __init__(self, name: str, layer: BatchNorm) -> None:
         assert layer.running_mean is not None and layer.running_var is not None
         self.name, self.layer = name, layer
         self.mean, self.var = layer.running_mean, layer.running_var
@@ -126,7 +125,7 @@ def _in_step(
 
 def _call(model: nn.Module, batch: Any, device: torch.device) -> None:
     if isinstance(batch, Mapping):
-        model(**tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(batch)))
+        model(**pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(batch)))
     else:
         first = batch[0] if isinstance(batch, tuple | list) else batch
-        model(tree_map_only(Tensor, lambda tensor: tensor.to(device), first))
+        model(pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), first))

@@ -22,10 +22,10 @@ from trainops_export import (
     export,
     load_report,
 )
-from trainops_export._onnx_file import load_onnx
 from trainops_export.engine import _builder, _process
 from trainops_export.engine._editions import import_edition, installed_editions
-from trainops_export.engine._tensorrt_backend import build_probed_engine
+from trainops_export.graph._onnx_file import load_onnx
+from trainops_export.runtimes.tensorrt._backend import build_probed_engine
 
 pytestmark = builds_engines
 
@@ -34,6 +34,7 @@ def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_resnet_in_fp16_is_half_the_size(tmp_path):
     model, sizes = trained(torchvision.models.resnet18()), {}
     for precision in "fp32", "fp16":
@@ -66,6 +67,7 @@ def test_the_engine_is_a_plain_plan_and_its_record_describes_it(tmp_path, poolin
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.slow
 def test_the_batch_norm_plugin_and_its_fields_reach_the_engine(built, precision):
     engine = built(batch_norm="plugin", precision=precision)
     record = load_report(f"{engine}.json")
@@ -78,9 +80,10 @@ def test_the_batch_norm_plugin_and_its_fields_reach_the_engine(built, precision)
         assert re.search(pattern, engine.read_bytes(), re.DOTALL)
 
 
-def test_the_loss_plugin_and_its_fields_reach_the_engine(tmp_path, exported):
+@pytest.mark.slow
+def test_the_loss_plugin_and_its_fields_reach_the_engine(tmp_path, exported_as):
     source, engine = tmp_path / "loss.onnx", tmp_path / "loss.engine"
-    add_validation_loss(exported(), source, ignore_index=-1234567890, label_smoothing=0.123)
+    add_validation_loss(exported_as(), source, ignore_index=-1234567890, label_smoothing=0.123)
     report = build_engine(source, engine, batch=4)
     assert report.plugins == ["TrainopsCrossEntropy"]
     assert [str(report.inputs[1]), str(report.outputs[1])] == [
@@ -92,9 +95,9 @@ def test_the_loss_plugin_and_its_fields_reach_the_engine(tmp_path, exported):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_probes_reach_the_engine(tmp_path, exported, built, precision):
+def test_probes_reach_the_engine(tmp_path, exported_as, built, precision):
     options = {"batch_norm": "plugin", "precision": precision}
-    graph, record = load_onnx(exported(**options)), load_report(f"{built(**options)}.json")
+    graph, record = load_onnx(exported_as(**options)), load_report(f"{built(**options)}.json")
     convs = [node.outputs[0].name for node in graph.graph if node.op_type == "Conv"]
     references = dict.fromkeys(convs, np.zeros((2, 8, 12, 12))) | {"output": np.zeros((2, 5))}
     references[convs[0]] = np.zeros((2, 9, 12, 12))
@@ -106,9 +109,9 @@ def test_probes_reach_the_engine(tmp_path, exported, built, precision):
     assert [spec.name for spec in report.outputs] == ["output", *(f"{n}.figures" for n in probed)]
 
 
-def test_weights_in_a_side_file(tmp_path, exported):
+def test_weights_in_a_side_file(tmp_path, exported_as):
     source = tmp_path / "net.onnx"
-    onnx.save(onnx.load(exported()), source, save_as_external_data=True, location="weights")
+    onnx.save(onnx.load(exported_as()), source, save_as_external_data=True, location="weights")
     with pytest.raises(ExportError, match="would be overwritten"):
         build_engine(source, tmp_path / "weights")
     assert (
@@ -139,11 +142,11 @@ def test_a_failed_build_says_why_and_changes_nothing(tmp_path, body, message):
 
 @only_rtx
 @pytest.mark.skipif(sys.platform != "linux", reason="the crash is that of the Linux wheel")
-def test_a_crash_becomes_a_message(tmp_path, exported, monkeypatch):
+def test_a_crash_becomes_a_message(tmp_path, exported_as, monkeypatch):
     whole = _process._environment  # Without its library's link, the parser aborts on a plugin.
     monkeypatch.setattr(_process, "_environment", lambda *a: whole(*a) | {"LD_LIBRARY_PATH": ""})
     with pytest.raises(ExportError, match="builder crashed"):
-        build_engine(exported(batch_norm="plugin"), tmp_path / "net.engine")
+        build_engine(exported_as(batch_norm="plugin"), tmp_path / "net.engine")
     assert not files(tmp_path)
 
 
@@ -153,10 +156,10 @@ def test_an_engine_that_fails_its_check_is_not_written(tmp_path, relu):
     assert list(files(tmp_path)) == [relu.name]
 
 
-def test_progress_is_reported(tmp_path, exported, monkeypatch):
+def test_progress_is_reported(tmp_path, exported_as, monkeypatch):
     fractions = []
     monkeypatch.setattr(_process, "step", lambda _: contextlib.nullcontext(fractions.append))
-    build_engine(exported(), tmp_path / "net.engine")
+    build_engine(exported_as(), tmp_path / "net.engine")
     assert len(fractions) > 1
     assert 0 < min(fractions) <= max(fractions) <= 1
 

@@ -175,6 +175,7 @@ def save_sharded(folder):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_head_sharded_over_two_ranks_loads_whole(ranks, tmp_path):
     ranks(2).run(save_sharded, tmp_path / "run")
     model = nn.ModuleDict({"net": small_net(6), "head": nn.Linear(6, 7, bias=False)})

@@ -5,8 +5,8 @@ import timm
 import torch
 from torch import nn
 
-from tests.export.fold.graphs import Graph
 from tests.export.models import Composed, small_net
+from tests.export.passes.fold.graphs import Graph
 from trainops_export import ExportError, ParityError, assert_parity, export, fold, verify
 
 IMAGES = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -55,6 +55,7 @@ def test_the_users_tolerance_decides(exported):
     assert verify(model, exported[0], IMAGES, tolerance=0.02).passed
 
 
+@pytest.mark.slow
 def test_a_fault_that_the_inputs_hide_from_the_output_still_fails(tmp_path):
     model = small_net()
     model.bn2.bias.data[3] = -9  # the ReLU after it never opens
@@ -64,6 +65,7 @@ def test_a_fault_that_the_inputs_hide_from_the_output_still_fails(tmp_path):
     assert report.outputs[0].passed and report.first_divergence == "bn2"
 
 
+@pytest.mark.slow
 def test_layers_stay_right_through_a_later_fold_and_modules_called_twice(tmp_path):
     def forward(self, x):
         return self.conv(self.bn(self.act(self.act(self.twice(self.twice(x))))))
@@ -115,6 +117,7 @@ def test_a_file_that_mixes_samples_fails_on_an_example_of_one(tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "layer"), [(wrong_eps, "bn1"), (stale_statistics, "bn2")])
+@pytest.mark.slow
 def test_another_exporters_file(tmp_path, fault, layer):
     model, path = small_net(), tmp_path / "m.onnx"
     torch.onnx.export(model, (IMAGES,), path, verbose=False)
@@ -123,6 +126,7 @@ def test_another_exporters_file(tmp_path, fault, layer):
     assert verify(model, path).first_divergence == layer
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_run_in_float64_is_its_own_reference(tmp_path):
     model = Composed(lambda s, x: s.net(x.float()), net=small_net())
     report = export(model, IMAGES, tmp_path / "m.onnx").parity
@@ -150,6 +154,7 @@ def test_marks_from_a_newer_release_are_refused(exported, tmp_path):
         verify(small_net(), tmp_path / "m.onnx")
 
 
+@pytest.mark.slow
 def test_a_deep_model_passes_where_a_fixed_tolerance_fails_yet_a_fault_does_not(tmp_path):
     model, path = timm.create_model("resnetv2_50d", zero_init_last=False), tmp_path / "m.onnx"
     for module in model.modules():
@@ -165,6 +170,7 @@ def test_a_deep_model_passes_where_a_fixed_tolerance_fails_yet_a_fault_does_not(
     assert verify(model, path, x).first_divergence == "stages.2.blocks.1.norm2"
 
 
+@pytest.mark.slow
 def test_pretrained_resnet18_passes_in_fp16(tmp_path):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     report = export(model, torch.randn(1, 3, 96, 96), tmp_path / "m.onnx", precision="fp16")

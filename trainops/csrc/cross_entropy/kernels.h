@@ -1,4 +1,4 @@
-// The launchers of the cross-entropy kernels. trainops/cross_entropy/_stages.py and _unit_rows.py
+// The launchers of the cross-entropy kernels. loss/_stages.py and head/_unit_rows.py
 // define the same ops in plain torch. Pointers marked "wide" are to double beside double logits,
 // and to float otherwise.
 #pragma once

@@ -1,5 +1,5 @@
 // The whole loss as one call and one autograd node. From Python, the host can take longer over a
-// step than the GPU does over 500 MB of logits. `_ShardedLoss` in _loss.py is the same node.
+// step than the GPU does over 500 MB of logits. `_ShardedLoss` in _sharded.py is the same node.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 

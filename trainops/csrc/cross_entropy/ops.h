@@ -1,4 +1,4 @@
-// The CUDA implementations of the three stages. trainops/cross_entropy/_stages.py describes them.
+// The CUDA implementations of the three stages. trainops/loss/_stages.py describes them.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,1 +1,0 @@
-"""Parity: does the artifact compute what the model does? A `Backend` runs the artifact."""

@@ -1,0 +1,75 @@
+"""`trainops build`, and the options that it shares with `trainops export --engine`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..core._errors import ExportError
+from ._shell import run
+
+
+def _option(*names: str, **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="TensorRT", show_default=False, **settings)
+
+
+Batch = Annotated[
+    str | None, _option(metavar="MIN:OPT:MAX", help="Batch sizes to accept. Default: 1:8:32.")
+]
+Ranges = Annotated[
+    list[str] | None,
+    _option("--range", metavar="AXIS=MIN:OPT:MAX", help="Sizes of another dynamic axis. Repeats."),
+]
+Tf32 = Annotated[bool, _option("--tf32", help="Allow TF32 in fp32 layers: faster, less exact.")]
+Workspace = Annotated[
+    int | None, _option(metavar="MIB", min=0, help="Most scratch memory for a layer.")
+]
+TimingCache = Annotated[
+    Path | None, _option(metavar="FILE", help="Read and updated, to make later builds faster.")
+]
+Edition = Annotated[
+    str | None,
+    _option(metavar="NAME", help="tensorrt or tensorrt-rtx. Default: the first one installed."),
+]
+
+
+def engine_options(
+    batch: Batch,
+    ranges: Ranges,
+    tf32: Tf32,
+    workspace: Workspace,
+    timing_cache: TimingCache,
+    tensorrt: Edition,
+) -> dict[str, Any]:
+    """The arguments of `build_engine` for the flags that were given."""
+    for text in ranges or ():
+        if "=" not in text:
+            raise ExportError(
+                f"Write --range as AXIS=MIN:OPT:MAX, like height=64:224:512, not {text!r}."
+            )
+    options = {
+        "batch": batch,
+        "ranges": (ranges and dict(text.rsplit("=", 1) for text in ranges)) or None,
+        "tf32": tf32 or None,
+        "workspace_bytes": workspace and workspace << 20,
+        "timing_cache": timing_cache,
+        "tensorrt": tensorrt,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def build(
+    onnx: Annotated[Path, typer.Argument(metavar="IN.onnx", help="Its precision is kept.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.engine")],
+    batch: Batch = None,
+    ranges: Ranges = None,
+    tf32: Tf32 = False,
+    workspace: Workspace = None,
+    timing_cache: TimingCache = None,
+    tensorrt: Edition = None,
+) -> None:
+    """Build a TensorRT engine, and its record OUT.engine.json, from an ONNX file."""
+    from ..engine._build import build_engine
+
+    flags = batch, ranges, tf32, workspace, timing_cache, tensorrt
+    run(lambda: build_engine(onnx, output, **engine_options(*flags)), [])

@@ -1,0 +1,90 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from ..core._errors import ExportError
+from ..report import ExportReport, ParityError
+from . import _options as options
+from ._build import Batch, Edition, Ranges, Tf32, TimingCache, Workspace, engine_options
+from ._shell import run
+
+
+def export(
+    model: options.ModelSpec,
+    output: options.Output,
+    shapes: options.Shapes = None,
+    weights: options.Weights = None,
+    arguments: options.FactoryArguments = None,
+    ema: options.Ema = False,
+    weights_key: options.WeightsKey = None,
+    allow_pickle: options.AllowPickle = False,
+    batch_norm: Annotated[
+        Literal["fold", "keep", "plugin"], Option(help="What becomes of batch norms.")
+    ] = "fold",
+    precision: Annotated[
+        Literal["fp32", "fp16", "bf16"], Option(help="What would overflow stays fp32.")
+    ] = "fp32",
+    cast_io: Annotated[
+        bool, Option("--cast-io", help="Give inputs and outputs that precision too.")
+    ] = False,
+    static_batch: Annotated[
+        bool, Option("--static-batch", help="Fix the batch size at that of --input.")
+    ] = False,
+    dynamic: Annotated[
+        list[str] | None,
+        Option(metavar="AXES", help="More dynamic axes: height,width or [INPUT:]AXIS=NAME."),
+    ] = None,
+    opset: Annotated[int | None, Option(help="18 by default, and 22 for bf16.")] = None,
+    data: options.Data = None,
+    tolerance: options.Tolerance = None,
+    check: options.Verify = True,
+    reports: options.Reports = None,
+    engine: Annotated[
+        Path | None, Option(metavar="FILE", help="Also build a TensorRT engine.")
+    ] = None,
+    batch: Batch = None,
+    ranges: Ranges = None,
+    tf32: Tf32 = False,
+    workspace: Workspace = None,
+    timing_cache: TimingCache = None,
+    tensorrt: Edition = None,
+) -> None:
+    """Write a model to ONNX with its batch norms folded, and verify it."""
+
+    def job() -> ExportReport:
+        from ..commands import _export
+
+        for source in (*(weights or ()), data):
+            if source and source.resolve() in (output.resolve(), engine and engine.resolve()):
+                raise ExportError(f"{source} is an input. Choose another name for the output.")
+        flags = engine_options(batch, ranges, tf32, workspace, timing_cache, tensorrt)
+        example = options.example_from(shapes)
+        module, notes = options.model_from(
+            model, arguments, weights, ema, weights_key, allow_pickle
+        )
+        try:
+            report = _export.export(
+                module,
+                example,
+                output,
+                batch_norm=batch_norm,
+                precision=precision,
+                cast_io=cast_io,
+                static_batch=static_batch,
+                dynamic=dynamic or (),
+                opset=opset,
+                data=data,
+                tolerance=tolerance,
+                check=check,
+                engine=engine,
+                engine_options=flags,
+            )
+        except ParityError as failure:
+            assert isinstance(failure.report, ExportReport)
+            failure.report.notes[:0] = notes
+            raise
+        report.notes[:0] = notes
+        return report
+
+    run(job, reports)

@@ -1,0 +1,83 @@
+"""Reads ONNX files with suspicion, and writes them as one file where they fit."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from ..core._errors import ExportError, explained
+from ..core._files import PathLike, existing_file
+
+# Protobuf stops at 2 GiB. The rest is room for the graph itself.
+SINGLE_FILE_LIMIT = 2**31 - 2**26
+
+
+def load_onnx(path: PathLike) -> ir.Model:
+    """A whole, acyclic, sorted model. Its side files, which lie in its folder, are read lazily."""
+    path = existing_file(path, "ONNX file")
+    with explained(f"{path} is cut short or is not an ONNX file", "Export or copy it again."):
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        if not (proto.graph.output and proto.opset_import):
+            raise ValueError("it has no outputs or no opset")
+        model = ir.serde.deserialize_model(proto)
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            _check_side_file(tensor, path)
+            tensor.base_dir = path.resolve().parent
+        elif isinstance(tensor, ir.serde.TensorProtoTensor):
+            with explained(f"The tensor {tensor.name!r} in {path} is damaged"):
+                onnx.checker.check_tensor(tensor.raw)
+    for graph in model.graphs():
+        for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
+            if value is not None and value.name and not _is_defined(value):
+                raise ExportError(f"{path} is damaged: nothing computes {value.name!r}.")
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise ExportError(f"The graph in {path} has a cycle, so it cannot run.") from error
+    return model
+
+
+def save_onnx(model: ir.Model, path: Path) -> None:
+    """Weights go to PATH.data only if they must. Not atomic: write to a `staged` path."""
+    if weight_bytes(model) > SINGLE_FILE_LIMIT:
+        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
+    else:
+        ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(model))
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in body.all_nodes():
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield attribute.as_tensor()
+
+
+def _is_defined(value: ir.Value) -> bool:
+    return value.producer() is not None or value.is_graph_input() or value.is_initializer()
+
+
+def _check_side_file(tensor: ir.ExternalTensor, path: Path) -> None:
+    folder = path.resolve().parent
+    side_file = (folder / tensor.location).resolve()
+    if Path(tensor.location).is_absolute() or not side_file.is_relative_to(folder):
+        raise ExportError(
+            f"{path} takes weights from {str(tensor.location)!r}, outside its own folder. "
+            "Refused: keep a model and its side files together."
+        )
+    if not side_file.is_file():
+        raise ExportError(
+            f"{path} keeps its weights in {side_file}, which is missing. Copy both files together."
+        )
+    needed = math.ceil(tensor.size * tensor.dtype.itemsize)
+    if (tensor.offset or 0) + needed > side_file.stat().st_size:
+        raise ExportError(f"{side_file}, the weights of {path}, is cut short. Copy it again.")

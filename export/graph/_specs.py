@@ -1,0 +1,34 @@
+"""The interface and the precision of a graph."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from ..report import TensorSpec
+
+
+def tensor_specs(values: Iterable[ir.Value]) -> list[TensorSpec]:
+    return [
+        TensorSpec(
+            value.name or "",
+            value.dtype.numpy().name if value.dtype else "unknown",
+            [
+                size if isinstance(size, int) else size.value or f"{value.name}_{axis}"
+                for axis, size in enumerate(value.shape or ())
+            ],
+        )
+        for value in values
+    ]
+
+
+def precision_of(model: ir.Model) -> str:
+    """The coarsest floating-point type that a node computes or reads."""
+    types = {
+        value.dtype
+        for node in model.graph.all_nodes()
+        for value in (*node.inputs, *node.outputs)
+        if value is not None
+    }
+    if ir.DataType.BFLOAT16 in types:
+        return "bf16"
+    return "fp16" if ir.DataType.FLOAT16 in types else "fp32"

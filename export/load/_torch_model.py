@@ -1,0 +1,138 @@
+"""A private copy of the user's model to trace and run, so that theirs stays as it was."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainops import ShardedClassifier
+from trainops.runtime._torch_private import children, named_arguments, pytree, schema_of
+
+from ..core._errors import ExportError, explained, listing
+from ..core._statistics import check_statistics
+from ._inputs import Tensors, call_arguments
+
+Model = nn.Module | torch.export.ExportedProgram
+
+
+def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """On the CPU, in eval mode, without DDP or torch.compile. Weights are shared if they can be."""
+    if isinstance(model, torch.export.ExportedProgram):
+        _refuse_training_program(model)
+        return _converted(model.module(), dtype)
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ExportError(
+            f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}."
+        )
+    clone = _converted(_unwrapped(model), dtype)
+    for parent in list(clone.modules()):
+        for name, child in parent.named_children():
+            if (plain := _unwrapped(child)) is not child:
+                parent.add_module(name, plain)
+    with explained("Cannot put the model in eval mode", "For a program, pass the ExportedProgram."):
+        clone.eval()
+    return clone
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    compiled = children(module).get("_orig_mod")
+    return module if compiled is None else _unwrapped(compiled)
+
+
+def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A deep copy. Its memo converts tensors on the way, and spares what cannot be copied."""
+    memo: dict[int, Any] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, ShardedClassifier):
+            if len(module.weight) != module.num_classes:  # gathering here would hang other ranks
+                raise ExportError(
+                    f"{name or 'The model'} holds only this rank's classes. Call its gather() on "
+                    "every rank, and export a model with the result in its place."
+                )
+            memo[id(module)] = module.gather("cpu").to(dtype)
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    for value in itertools.chain(model.parameters(), model.buffers(), attributes):
+        if isinstance(value, torch.Tensor):
+            if nn.parameter.is_lazy(value) or value.is_meta or hasattr(value, "full_tensor"):
+                raise ExportError(
+                    "The model has lazy, meta or sharded weights. Build it in one process and "
+                    "load a checkpoint into it."
+                )
+            is_weight = isinstance(value, nn.Parameter)
+            own_type = dtype if value.is_floating_point() else value.dtype
+            tensor = value.detach().to("cpu", own_type, copy=not is_weight).contiguous()
+            memo[id(value)] = nn.Parameter(tensor, requires_grad=False) if is_weight else tensor
+        elif type(value).__name__ == "ProcessGroup":
+            memo[id(value)] = value
+    with explained("Cannot copy the model", "Remove what copy.deepcopy cannot handle."):
+        return copy.deepcopy(model, memo)
+
+
+def _refuse_training_program(program: torch.export.ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        if schema := schema_of(node.target):
+            given = named_arguments(node.target, node.args)
+            updates_statistics = given.get("training") and given.get("running_mean") is not None
+            if updates_statistics or (given.get("train") and "dropout" in schema.name):
+                raise ExportError(
+                    "The program was captured in train mode. Call model.eval() before torch.export."
+                )
+
+
+def check_weights(model: nn.Module) -> list[str]:
+    """Refuses weights and statistics that are not finite. Returns warnings."""
+    fresh = []
+    for name, module in model.named_modules():
+        mean, variance = getattr(module, "running_mean", None), getattr(module, "running_var", None)
+        if isinstance(mean, torch.Tensor) and isinstance(variance, torch.Tensor):
+            arrays = {"running mean": mean.numpy(), "running variance": variance.numpy()}
+            check_statistics(name or "The model", arrays)
+            if (mean == 0).all() and (variance == 1).all():
+                fresh.append(name)
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise ExportError(f"{name} holds NaN or inf. Use an earlier checkpoint.")
+    warning = f"The running statistics of {listing(fresh)} were never updated."
+    return [f"{warning} Were the trained weights loaded?"] if fresh else []
+
+
+def named_outputs(result: Any) -> Tensors:
+    """Tensors in the order that torch.export gives them, named by key, field or position."""
+    outputs = {}
+    leaves = pytree.tree_flatten_with_path(result)[0]
+    for index, (path, leaf) in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            parts = [str(key).strip("[].'\"") for key in path]
+            if not parts or parts[0].isdigit():
+                parts.insert(0, "output")
+            name = "_".join(parts)
+            outputs[f"{name}_{index}" if name in outputs else name] = leaf
+        elif leaf is not None:
+            raise ExportError(
+                f"The model returns a {type(leaf).__name__}. It must return tensors, alone or in "
+                "tuples, lists or dicts."
+            )
+    if not outputs:
+        raise ExportError("The model returns no tensor in eval mode.")
+    return outputs
+
+
+def run_model(model: nn.Module, inputs: Tensors) -> Tensors:
+    """The model gets copies, as it may change its inputs in place."""
+    args, kwargs = call_arguments(model, {name: x.clone() for name, x in inputs.items()})
+    # Attention's fast path hides its layers, and blanks padded positions, as no export does.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            return named_outputs(model(*args, **kwargs))
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def describe(inputs: Tensors) -> str:
+    return ", ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in inputs.items())

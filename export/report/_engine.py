@@ -1,0 +1,54 @@
+"""The report of a build. It is also the record beside an engine, so a stored format."""
+
+from dataclasses import dataclass, field
+
+from ._base import Report
+from ._parity import ParityReport
+from ._sections import TONES, Row, Section
+from ._types import TensorSpec
+
+
+@dataclass(repr=False)
+class EngineReport(Report):
+    path: str
+    bytes: int
+    sha256: str
+    tensorrt: str  # the edition: "tensorrt" or "tensorrt-rtx"
+    tensorrt_version: str
+    precision: str
+    tf32: bool
+    workspace_bytes: int | None
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    profile: dict[str, list[int]]  # [min, opt, max] for each dynamic axis
+    plugins: list[str]
+    onnx: str  # relative to the engine's folder
+    onnx_sha256: str
+    parity: ParityReport | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def status(self) -> str:
+        return self.parity.status if self.parity else "built, not run"
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    def facts(self) -> dict[str, str]:
+        ranges = (f"{axis} {':'.join(map(str, sizes))}" for axis, sizes in self.profile.items())
+        return {
+            "Engine": f"{self.path} ({self.bytes / 2**20:,.2f} MiB): {self.status}",
+            "Built by": f"{self.tensorrt} {self.tensorrt_version}",
+            "Precision": f"{self.precision}, TF32 {'allowed' if self.tf32 else 'off'}",
+            "Inputs": ", ".join(map(str, self.inputs)),
+            "Profile": ", ".join(ranges) or "fixed shapes",
+            "Plugins": ", ".join(self.plugins) or "none",
+        }
+
+    def _sections(self) -> list[Section]:
+        facts = self.facts()
+        summary, tone = facts.pop("Engine"), TONES.get(self.status, "warn")
+        rows = [Row([name, fact]) for name, fact in facts.items()]
+        engine = Section("Engine", summary, tone, ["Setting", "Value"], rows, self.notes)
+        return [engine, *(self.parity._sections() if self.parity else [])]

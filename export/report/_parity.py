@@ -1,0 +1,62 @@
+"""The verdict on an artifact. A stored format."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ._base import Report
+from ._sections import TONES, Row, Section, count_text
+from ._types import Comparison
+
+Status = Literal["passed", "failed", "not run", "built, not run"]
+
+
+@dataclass(repr=False)
+class ParityReport(Report):
+    artifact: str
+    backend: str
+    status: Status
+    precision: str = "fp32"
+    reference: str = ""
+    input_shapes: list[str] = field(default_factory=list)
+    samples: int = 0
+    outputs: list[Comparison] = field(default_factory=list)
+    layers: list[Comparison] = field(default_factory=list)
+    first_divergence: str | None = None  # a layer, or an output if every layer agrees
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    def _sections(self) -> list[Section]:
+        summary = f"{self.status} on {self.backend}"
+        if self.outputs or self.layers:
+            summary += f" in {self.precision}, against {self.reference}"
+            summary += f", on {count_text(self.samples, 'sample')} ({'; '.join(self.input_shapes)})"
+        tone = TONES.get(self.status, "warn")
+        columns = ["Output", "Error", "Tolerance", "Result", "Top-1 agreement"]
+        rows = [_row(output, _percent(output.top1_agreement)) for output in self.outputs]
+        found = [Section("Parity", summary, tone, columns, rows, self.notes, rank=0)]
+        if not self.layers:
+            return found
+        columns = ["Layer", "Error", "Tolerance", "Result", "Folded into it"]
+        rows = [_row(layer, ", ".join(layer.folded)) for layer in self.layers]
+        first = next((i for i, layer in enumerate(self.layers) if not layer.passed), None)
+        if first is None or self.passed:
+            within = sum(layer.passed for layer in self.layers)
+            layers = Section("Layers", f"{within} of {len(rows)} within tolerance")
+        else:
+            summary = f"the first that differs is {self.layers[first].name}"
+            layers = Section("Layers", summary, "bad", columns, rows[max(first - 2, 0) : first + 3])
+        layers.plotted, layers.rank = self.layers + self.outputs, 0
+        return [*found, layers, Section("All layers", "", "", columns, rows, detail=True, rank=0)]
+
+
+def _row(result: Comparison, last: str) -> Row:
+    error = result.problem if result.error is None else f"{result.error:.1e}"
+    verdict, tone = ("ok", "") if result.passed else ("differs", "bad")
+    return Row([result.name, error, f"{result.tolerance:.1e}", verdict, last], tone)
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.2%}"

@@ -1,0 +1,44 @@
+"""What a report says, once for both the terminal and the page."""
+
+from dataclasses import dataclass, field
+
+from ._types import Comparison
+
+TONES = {"passed": "good", "failed": "bad"}
+
+
+@dataclass
+class Row:
+    cells: list[str]
+    tone: str = ""  # "good", "bad" or "warn"
+
+
+@dataclass
+class Section:
+    title: str
+    summary: str
+    tone: str = ""
+    columns: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    plotted: list[Comparison] = field(default_factory=list)
+    detail: bool = False  # left out of the terminal, and folded away on the page
+    rank: int = 1  # the page puts the verdict before the long lists
+
+    def __post_init__(self) -> None:
+        used = [i for i in range(len(self.columns)) if any(row.cells[i] for row in self.rows)]
+        self.columns = [self.columns[i] for i in used]
+        self.rows = [Row([row.cells[i] for i in used], row.tone) for row in self.rows]
+
+
+def count_text(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size:,} bytes"
+
+
+def printable(text: str) -> str:
+    """Control characters, such as a terminal's escape codes, spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

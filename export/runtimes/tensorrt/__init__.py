@@ -1,0 +1,1 @@
+"""An engine file and tensors in, checked against what it expects; its outputs out."""

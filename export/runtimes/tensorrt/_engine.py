@@ -1,0 +1,93 @@
+"""Runs an engine through Polygraphy, NVIDIA's runner."""
+
+from typing import Any, Self
+
+import torch
+
+from trt_plugins._gpu import libraries
+from trt_plugins._registry import PLUGINS
+
+from ...core._errors import ExportError, explained
+from ...core._files import PathLike, existing_file
+from ...engine._editions import choose_edition, import_edition
+from ...engine._record import read_record
+from ...report import EngineReport, TensorSpec
+from .._standalone_plugin import TORCH_TYPES
+from ._feeds import prepare_feeds
+from ._loading import deserialize, explained_by_log
+
+
+class Engine:
+    """An engine, loaded with its plugins, for one thread at a time. Use `with`, or `close` it.
+
+    Raises ExportError, with the cause and the fix, if the file does not load.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        path = existing_file(path, "engine")
+        self.record = read_record(path)
+        edition = choose_edition(self.record.tensorrt if self.record else None)
+        engine = deserialize(import_edition(edition), path, self.record)
+        if self.record and any(plugin.name in self.record.plugins for plugin in PLUGINS):
+            with explained(f"{path} cannot run its plugins"):
+                libraries()
+        self.inputs, self.profile = _inputs_and_profile(engine, self.record)
+        self.output_names = _tensor_names(engine, "OUTPUT")
+        self._runner = _runner_class(edition)(engine)
+        with explained_by_log(f"{path} cannot be prepared to run"):
+            self._runner.activate()
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, torch.Tensor]:
+        """Takes tensors or arrays, in order or by name. Returns the outputs by name, on the CPU."""
+        feeds = prepare_feeds(inputs, named_inputs, self.inputs, self.profile)
+        if any(tensor.is_cuda for tensor in feeds.values()):
+            torch.cuda.current_stream().synchronize()  # The runner has a stream of its own.
+        with explained_by_log("The engine failed"):
+            outputs = self._runner.infer(feeds)
+        return {name: outputs[name].clone() for name in self.output_names}  # It reuses its buffers.
+
+    def close(self) -> None:
+        if self._runner.is_active:
+            self._runner.deactivate()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _runner_class(edition: str) -> Any:
+    with explained("Running an engine needs Polygraphy", "Run `pip install polygraphy`."):
+        from polygraphy import config
+
+        # Its TensorRT backend reads this when it is first imported.
+        config.USE_TENSORRT_RTX = edition == "tensorrt-rtx"
+        from polygraphy.backend.trt import TrtRunner
+    return TrtRunner
+
+
+def _tensor_names(engine: Any, mode: str) -> list[str]:
+    names = (engine.get_tensor_name(index) for index in range(engine.num_io_tensors))
+    return [name for name in names if engine.get_tensor_mode(name).name == mode]
+
+
+def _inputs_and_profile(
+    engine: Any, record: EngineReport | None
+) -> tuple[list[TensorSpec], dict[str, list[int]]]:
+    """What the engine itself says, for its first profile. Only the record names the axes."""
+    named = {spec.name: spec.shape for spec in (record.inputs if record else ())}
+    inputs = []
+    profile: dict[str, list[int]] = {}
+    for name in _tensor_names(engine, "INPUT"):
+        shape, type_ = list(engine.get_tensor_shape(name)), engine.get_tensor_dtype(name).name
+        if type_ not in TORCH_TYPES or engine.get_tensor_format(name).name != "LINEAR":
+            raise ExportError(f"The engine's input {name!r} is packed or quantised: not supported.")
+        for axis in [axis for axis, size in enumerate(shape) if size < 0]:
+            sizes = [dims[axis] for dims in engine.get_tensor_profile_shape(name, 0)]
+            is_batch = axis == 0 and profile.get("batch", sizes) == sizes
+            label = "batch" if is_batch else f"{name}_{axis}"
+            shape[axis] = named[name][axis] if name in named else label
+            profile[shape[axis]] = sizes
+        inputs.append(TensorSpec(name, str(TORCH_TYPES[type_]).removeprefix("torch."), shape))
+    return inputs, profile

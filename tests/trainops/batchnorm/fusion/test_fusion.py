@@ -1,0 +1,212 @@
+import copy
+import io
+from collections import Counter
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.trainops.batchnorm.reference import assert_same_step, with_reference
+from trainops import convert_sync_batchnorm, fused_layers, revert_sync_batchnorm
+
+
+class Residual(nn.Module):
+    """torchvision's style: one ReLU for two places, and the shortcut after the last norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.relu = nn.Conv2d(4, 4, 1), nn.ReLU(inplace=True)
+        self.bn1, self.bn2 = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+        self.shortcut = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    def forward(self, x):
+        out = self.bn2(self.conv(self.relu(self.bn1(x))))
+        out += self.shortcut(x)
+        return self.relu(out)
+
+
+class Custom(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.flag, self.seen = body, False, []
+        self.bn = nn.BatchNorm2d(4)
+        self.branch = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    def forward(self, x, scale=None):
+        return self.body(self, x if scale is None else x * scale)
+
+
+def unfused_activations(model, x):
+    """How often a forward still runs activations of its own."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        model(x)
+    names = (event.name for event in profiler.events() if event.cpu_parent is None)
+    ops = {"aten::relu", "aten::silu", "aten::leaky_relu"}
+    return sum(name.rstrip("_") in ops for name in names)
+
+
+def used_twice(m, x):
+    z = m.bn(x)
+    return z.relu() + z
+
+
+def adds_into_the_other(m, x):
+    total = x * 2
+    total += m.bn(x)
+    return total.relu()
+
+
+def without_gradient(m, x):
+    with torch.no_grad():
+        z = m.bn(x)
+    return F.relu(z + x)
+
+
+def changes_the_residual_afterwards(m, x):
+    residual = x * 2
+    z = m.bn(x) + residual
+    residual.zero_()
+    return z.relu()
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda m, x: F.leaky_relu(m.bn(x), 0.3), {"bn": "leaky_relu"}),
+        (lambda m, x: F.silu(x + m.bn(x)), {"bn": "add+silu"}),
+        (lambda m, x: torch.relu(torch.add(x, m.bn(x))), {"bn": "add+relu"}),
+        (lambda m, x: m.bn(x).add_(x).relu_(), {"bn": "add+relu"}),
+        (lambda m, x: F.relu(m.branch(x) + m.bn(x)), {"branch.1": "add+relu"}),
+        (lambda m, x: F.relu(m.bn(m.bn(x).relu())), {"bn": "relu"}),
+        (lambda m, x: F.dropout(F.relu(m.bn(x)), 0.5, m.training), {"bn": "relu"}),
+    ],
+)
+def test_finds_and_runs_the_pattern(device, body, expected):
+    model, plain = with_reference(Custom(body), device)
+    convert_sync_batchnorm(model, fuse=True)
+    x = torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64)
+    assert fused_layers(model) == expected
+    for training in True, False:
+        assert_same_step(model.train(training), plain.train(training), x)
+    assert unfused_activations(model.train(), x) == 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        used_twice,
+        adds_into_the_other,
+        changes_the_residual_afterwards,
+        lambda m, x: F.gelu(m.bn(x)),
+        lambda m, x: setattr(m, "features", z := m.bn(x)) or z.relu(),
+        lambda m, x: F.relu(m.bn(x) + 1),
+        lambda m, x: F.relu(torch.add(m.bn(x), x, alpha=2)),
+        lambda m, x: m.bn(x).relu() if m.training else m.bn(x),
+    ],
+)
+def test_leaves_other_code_alone(body):
+    model, plain = with_reference(Custom(body))
+    assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {}
+    assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        without_gradient,
+        lambda m, x: F.relu(m.bn(x) + x.mean(0)),  # broadcasts
+        lambda m, x: F.relu(checkpoint(m.branch, x, use_reentrant=False)),
+        lambda m, x: checkpoint(lambda x: m.bn(x).relu().sin(), x, use_reentrant=False),
+        lambda m, x: checkpoint(F.relu, m.bn(x), use_reentrant=True),
+        lambda m, x: without_gradient(m, x) if m.flag else F.relu(m.bn(x) + x),
+        lambda m, x: used_twice(m, x) if m.flag else m.bn(x).relu(),
+        lambda m, x: m.bn(x) if m.flag else m.bn(x).relu(),
+        lambda m, x: torch.cat([2 * m.bn(x)[1:], x]) if m.flag else m.bn(x).relu(),
+        lambda m, x: m.branch(m.bn(x)) if m.flag else m.bn(x).relu(),
+    ],
+)
+def test_stays_right_where_the_trace_does_not_hold(device, body):
+    model, plain = with_reference(Custom(body), device)
+    convert_sync_batchnorm(model, fuse=True)
+    model.flag = plain.flag = True
+    for layer in (*model.modules(), *plain.modules()):
+        layer.track_running_stats = "checkpoint" not in body.__code__.co_names  # torch counts twice
+    assert_same_step(model, plain, torch.randn(3, 4, 5, 5, device=device))
+
+
+def test_untraceable_code_is_converted_unfused_with_a_warning():
+    untraceable = Custom(lambda m, x: m.bn(x).relu() if x.sum() > -1e9 else x)
+    model, plain = with_reference(nn.Sequential(untraceable, Residual()))
+    with pytest.warns(UserWarning, match="cannot be traced: Custom"):
+        convert_sync_batchnorm(model, fuse=True)
+    assert fused_layers(model) == {"1.bn1": "relu", "1.bn2": "add+relu"}
+    assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
+
+
+def test_tracing_leaves_no_mark():
+    model = Custom(lambda m, x: m.seen.append(torch.rand(1)) or m.bn(x).relu())
+    model.bn.register_forward_hook(lambda *_: pytest.fail("a hook ran"))
+    state = torch.get_rng_state()
+    assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "relu"}
+    assert model.seen == [] and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("name", ["", "bn2", "relu"])
+def test_hooks_see_what_they_would_see_unfused(name):
+    model, plain = with_reference(Residual())
+    convert_sync_batchnorm(model, fuse=True)
+    x, seen = torch.randn(3, 4, 5, 5, dtype=torch.float64), {model: [], plain: []}
+    for root, values in seen.items():
+        root.get_submodule(name).register_forward_hook(
+            lambda _, inputs, y, values=values: values.append((type(inputs[0]), type(y), y.sum()))
+        )
+        root(x)
+    for ours, theirs in zip(*seen.values(), strict=True):
+        assert ours[:2] == theirs[:2]
+        torch.testing.assert_close(ours[2], theirs[2])
+
+
+def test_a_fused_layer_called_from_elsewhere_is_just_a_batch_norm():
+    model, plain = with_reference(Residual())
+    convert_sync_batchnorm(model, fuse=True)
+    with pytest.raises(ValueError):
+        model(torch.randn(3, 5, 5, 5))
+    assert_same_step(model.bn1, plain.bn1, torch.randn(3, 4, 5, 5))
+
+
+@pytest.mark.slow
+def test_copies_and_pickles_stay_fused_and_revert_removes_everything():
+    model, plain = with_reference(Residual())
+    convert_sync_batchnorm(convert_sync_batchnorm(model, fuse=True), fuse=True)
+    file, x = io.BytesIO(), torch.randn(3, 4, 5, 5, dtype=torch.float64)
+    torch.save(model, file)
+    file.seek(0)
+    for other in copy.deepcopy(model), torch.load(file, weights_only=False), model:
+        assert unfused_activations(copy.deepcopy(other), x) == 0
+        assert_same_step(other, copy.deepcopy(plain), x)
+        revert_sync_batchnorm(other)
+        for ours, theirs in zip(other.modules(), plain.modules(), strict=True):
+            assert type(ours) is type(theirs) and vars(ours).keys() == vars(theirs).keys()
+            assert not ours._forward_hooks and not ours._forward_pre_hooks
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (torchvision.models.resnet18, {"relu+max_pool": 1, "relu": 8, "add+relu": 8}),
+        (torchvision.models.efficientnet_b0, {"silu": 33}),
+        (lambda: timm.create_model("resnet10t"), {"relu+max_pool": 1, "relu": 6, "add+relu": 4}),
+        (lambda: timm.create_model("regnetx_002"), {"relu": 27, "add+relu": 13}),
+    ],
+)
+@pytest.mark.slow
+def test_library_models(device, make, expected):
+    model, plain = with_reference(make(), device)
+    convert_sync_batchnorm(model, fuse=True)
+    assert Counter(fused_layers(model).values()) == expected
+    assert list(model.state_dict()) == list(plain.state_dict())
+    assert_same_step(model, plain, torch.randn(4, 3, 48, 48, device=device))

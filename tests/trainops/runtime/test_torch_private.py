@@ -1,0 +1,219 @@
+"""One test for each private API of torch that we use. On a new torch, read these failures first."""
+
+import ast
+import inspect
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainops.runtime import _torch_private as private
+
+ROOT = Path(__file__).parents[3]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and not name.startswith("_trainops")
+
+
+def names_in(node):
+    """(private names that the node defines, those that it takes from elsewhere)."""
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+            return [name], []
+        case ast.Attribute(_, name, ast.Store()):
+            return [name], []
+        case ast.Attribute(_, name):
+            return [], [name]
+        case ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(name), *_]):
+            return [], [name]
+        case ast.ImportFrom(module, names, 0) if module.startswith("torch"):
+            return [], [*module.split("."), *(alias.name for alias in names)]
+        case ast.Import(names):
+            return [], [part for alias in names for part in alias.name.split(".")]
+    return [], []
+
+
+def test_no_other_module_uses_one():
+    ours, used = {"_replace", "_make"}, set()
+    for folder in "trainops", "export":
+        for file in (ROOT / folder).rglob("*.py"):
+            if file.name != "_torch_private.py":
+                for defined, taken in map(names_in, ast.walk(ast.parse(file.read_text()))):
+                    ours.update(defined)
+                    used.update((file.name, name) for name in filter(is_private, taken))
+    assert used and {(file, name) for file, name in used if name not in ours} == set()
+
+
+def test_each_has_a_test_here():
+    functions = inspect.getmembers(private, inspect.isfunction)
+    source = Path(__file__).read_text()
+    assert [name for name, _ in functions if f"private.{name}(" not in source] == []
+
+
+@pytest.mark.parametrize(
+    "method", ["_replicate_for_data_parallel", "_load_from_state_dict", "_save_to_state_dict"]
+)
+def test_methods_that_our_modules_override(method):
+    assert callable(getattr(nn.Module, method))
+
+
+def test_batch_norm_base():
+    assert all(issubclass(c, private.BatchNorm) for c in (nn.BatchNorm2d, nn.SyncBatchNorm))
+
+
+def test_pytree():
+    assert private.pytree.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
+
+
+def test_dispatch_mode():
+    class Watcher(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(1)
+    with Watcher():
+        x.double()
+    assert seen == [private.to_copy_op()]
+
+
+def test_a_modules_dicts():
+    layer = nn.BatchNorm1d(2)
+    assert private.own_parameters(layer)["weight"] is layer.weight
+    assert private.own_buffers(layer)["running_var"] is layer.running_var
+    assert private.children(nn.Sequential(layer)) == {"0": layer}
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_count_hooks(kind):
+    module = nn.ReLU()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert private.count_hooks(module) == 1
+    assert private.count_hooks(module) == 0
+
+
+def test_has_global_hooks():
+    with nn.modules.module.register_module_forward_hook(print):
+        assert private.has_global_hooks()
+    assert not private.has_global_hooks()
+
+
+def test_remove_forward_hooks_of():
+    module, owner = nn.ReLU(), []
+    module.register_forward_hook(owner.insert, always_call=True)
+    module.register_forward_pre_hook(owner.insert)
+    private.remove_forward_hooks_of(owner, module)
+    assert module(torch.ones(())) == 1 and not owner
+
+
+def test_state_dict_metadata():
+    state = nn.Sequential(nn.BatchNorm1d(1)).state_dict()
+    assert private.state_dict_metadata(state, "0.") == {"version": 2}
+
+
+def test_is_in_backward():
+    x, seen = torch.ones((), requires_grad=True), [private.is_in_backward()]
+    x.register_hook(lambda _: seen.append(private.is_in_backward()))
+    x.neg().backward()
+    assert seen == [False, True]
+
+
+def test_saved_tensor_hooks():
+    with torch.autograd.graph.saved_tensors_hooks(abs, id):
+        assert private.saved_tensor_hooks() == (abs, id)
+    assert private.saved_tensor_hooks() is None
+
+
+def test_is_jit_tracing():
+    with warnings.catch_warnings(action="ignore"):
+        traced = torch.jit.trace(
+            lambda x: x + int(private.is_jit_tracing()), torch.zeros(()), check_trace=False
+        )
+    assert traced(torch.zeros(())) == 1 and not private.is_jit_tracing()
+
+
+def test_is_exporting():
+    class Tells(nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    x = torch.zeros(())
+    assert torch.export.export(Tells(), (x,), strict=True).module()(x) == 1
+    assert torch.compile(Tells(), backend="eager", fullgraph=True)(x) == 0
+
+
+def test_an_ops_parts():
+    op = torch.ops.aten.neg.default
+    assert private.bare_op(op)(torch.ones(())) == -1
+    assert private.schema_of(op).name == "aten::neg" and private.schema_of(abs) is None
+    assert private.named_arguments(op, [3]) == {"self": 3}
+
+
+def test_assert_async():
+    with pytest.raises(RuntimeError, match="the cause"):
+        private.assert_async(torch.tensor(False), "the cause")
+
+
+def test_foreach_mul():
+    private.foreach_mul_(tensors := [torch.ones(()), torch.ones(())], torch.tensor(2.0))
+    assert tensors == [2, 2]
+
+
+def test_sparse_entries():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert [part.tolist() for part in private.sparse_entries(tensor)] == [[[1, 1]], [2.0, 3.0]]
+
+
+def test_wrapper_tensor():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = private.no_torch_function()
+        __torch_dispatch__ = classmethod(lambda *_: torch.ones(()))
+
+    wrapper = private.wrapper_tensor(Wrapper, (2, 3), dtype=torch.int8)
+    assert (wrapper.shape, wrapper.dtype) == ((2, 3), torch.int8)
+    assert type(wrapper.neg()) is torch.Tensor
+
+
+def _finds_a_group_while_it_lives():
+    group = dist.new_group()
+    assert private.group_by_name(group.group_name) is group and private.is_alive(group)
+    dist.destroy_process_group(group)
+    assert not private.is_alive(group)
+
+
+def test_groups(ranks):
+    ranks(2).run(_finds_a_group_while_it_lives)
+
+
+def _sees_what_ddp_averages():
+    model, seen = nn.Linear(1, 1), []
+    model.register_forward_hook(lambda *_: seen.extend(private.parameters_of_running_ddp()))
+    wrapper = nn.Sequential(model)
+    private.ignore_in_ddp(wrapper, ["0.bias"])
+    DistributedDataParallel(wrapper)(torch.ones(1))
+    assert list(map(id, seen)) == [id(model.weight)] and not private.parameters_of_running_ddp()
+
+
+def test_ddp(ranks):
+    ranks(2).run(_sees_what_ddp_averages)
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a torch with NCCL")
+def test_shows_communicators():
+    assert private.shows_communicators()
+
+
+def _reads_the_communicator():
+    dist.all_reduce(x := torch.ones(1, device="cuda"))
+    return private.communicator_and_timeout(dist.group.WORLD, x.device)
+
+
+@pytest.mark.gpu
+def test_communicator_and_timeout(ranks):
+    ((address, timeout),) = ranks(1, "nccl").run(_reads_the_communicator)
+    assert address and timeout == 120

@@ -1,0 +1,113 @@
+"""The two passes as differentiable torch ops: the path for CPUs, gloo and exported programs.
+
+They change no input. Running statistics are updated outside them, in plain torch, where a
+compiler can see it. Exported programs name these ops, so their schemas are fixed.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime import _torch_private as private
+from ..stages._arithmetic import choose_gate, update_running
+from ..stages._pool import max_pool
+from ..stages._settings import Settings
+from . import _passes
+from ._call import Call
+
+
+def run(call: Call) -> Tensor:
+    return run_op(batch_norm, call, call.group_name())
+
+
+def run_op(op: Any, call: Call, exchange: str | int | None) -> Tensor:
+    y, moments = op(call.x, call.residual, *call.settings(), exchange)
+    update_running(moments, *call.running)
+    return max_pool(y, call.pool)
+
+
+@torch.library.custom_op("trainops::batch_norm", mutates_args=())
+def batch_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    slope: float,
+    group_name: str | None,
+) -> tuple[Tensor, Tensor]:
+    """(y, global moments)."""
+    part = _passes.ForwardPart(x, residual, Settings(weight, bias, eps, silu, slope))
+    y, moments = _passes.forward([part], private.group_by_name(group_name) if group_name else None)[
+        0
+    ]
+    return y, moments
+
+
+@batch_norm.register_fake
+def fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), x.new_empty(1 + 2 * x.shape[1], dtype=torch.float64)
+
+
+@torch.library.custom_op("trainops::batch_norm_backward", mutates_args=())
+def batch_norm_backward(
+    dy: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    moments: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    slope: float,
+    group_name: str | None,
+    batch_statistics: bool,
+) -> list[Tensor]:
+    """dx, then dweight, dbias and dresidual for those of weight, bias and gate that are given."""
+    part = _passes.BackwardPart(dy, x, gate, moments, Settings(weight, bias, eps, silu, slope))
+    group = private.group_by_name(group_name) if group_name else None
+    return [g for g in _passes.backward([part], group, batch_statistics)[0] if g is not None]
+
+
+@batch_norm_backward.register_fake
+def fake_backward(
+    dy: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    moments: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *_: Any,
+) -> list[Tensor]:
+    models = (x, weight, bias, None if gate is None else x)
+    return [torch.empty_like(model) for model in models if model is not None]
+
+
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, residual, weight, bias, eps, silu, slope, exchange = inputs
+    y, moments = output
+    ctx.save_for_backward(x, choose_gate(y, residual, silu, slope), moments, weight, bias)
+    ctx.mark_non_differentiable(moments)
+    ctx.set_materialize_grads(False)
+    ctx.options = (eps, silu, slope, exchange, True)
+    ctx.has_residual = residual is not None
+
+
+def differentiate(
+    backward_op: Any, ctx: Any, dy: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
+    _passes.refuse_double_backward()
+    x, gate, moments, weight, bias = ctx.saved_tensors
+    if dy is None:  # the other ranks still expect this one
+        dy = torch.zeros_like(x)
+    present = backward_op(dy, x, gate, moments, weight, bias, *ctx.options)
+    dx, dweight, dbias, dresidual = _passes.spread(present, weight, bias, gate)
+    if ctx.has_residual and gate is None:
+        dresidual = dy
+    return dx, dresidual, dweight, dbias, None, None, None, None
+
+
+batch_norm.register_autograd(partial(differentiate, batch_norm_backward), setup_context=save)

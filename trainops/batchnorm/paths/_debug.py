@@ -1,0 +1,54 @@
+"""TRAINOPS_DEBUG=1: before each exchange, checks that all ranks have reached the same layer."""
+
+import inspect
+import os
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ._call import Call
+
+enabled = False
+
+
+def read_setting() -> None:
+    """Runs on import and whenever a layer is made: the environment is too slow for every call."""
+    global enabled
+    enabled = os.environ.get("TRAINOPS_DEBUG") == "1"
+
+
+def checked(run: Callable[[Call], Tensor], call: Call, group: ProcessGroup) -> Tensor:
+    place = _describe(call.layer, call.layer._number)
+    _check_ranks_agree(f"the forward of {place}", group)
+    y = run(call)
+    if y.requires_grad:
+        y.register_hook(lambda _: _check_ranks_agree(f"the backward of {place}", group))
+    return y
+
+
+def _describe(layer: nn.Module, number: int) -> str:
+    """The layer's name in the outermost module that is running it, or else its `number`."""
+    label = f"SyncBN number {number} of this process"
+    frame = inspect.currentframe()
+    while frame := frame.f_back if frame else None:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, nn.Module) and caller is not layer:
+            label = next((repr(n) for n, m in caller.named_modules() if m is layer), label)
+    return f"{label} ({layer.num_features} channels)"
+
+
+def _check_ranks_agree(place: str, group: ProcessGroup) -> None:
+    places = [""] * group.size()
+    dist.all_gather_object(places, place, group=group)
+    if len(set(places)) > 1:
+        ranks = dist.get_process_group_ranks(group)
+        listing = "; ".join(f"rank {r} is in {p}" for r, p in zip(ranks, places, strict=True))
+        raise RuntimeError(
+            f"the ranks have reached different SyncBN layers: {listing}. Every rank must run the "
+            "same layers in the same order; give a rank with no data an empty batch."
+        )
+
+
+read_setting()

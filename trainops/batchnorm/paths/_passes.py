@@ -1,0 +1,118 @@
+"""Forward and backward: two stages each, with one exchange between them.
+
+A pass takes this process's parts of the batch: one, or one for each DataParallel replica.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ...runtime import _extension, _groups
+from ...runtime import _torch_private as private
+from ..stages import _arithmetic
+from ..stages._activations import IDENTITY
+from ..stages._settings import Settings, check_count
+from ._nccl import exchange_handle
+
+
+class ForwardPart(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    settings: Settings
+
+
+class BackwardPart(NamedTuple):
+    dy: Tensor
+    x: Tensor
+    gate: Tensor | None
+    moments: Tensor
+    settings: Settings
+
+
+class Gradients(NamedTuple):
+    dx: Tensor
+    dweight: Tensor | None
+    dbias: Tensor | None
+    dresidual: Tensor | None  # only with a gate; without one it is dy
+
+
+def spread(
+    present: Sequence[Tensor], weight: Tensor | None, bias: Tensor | None, gate: Tensor | None
+) -> Gradients:
+    """An op cannot return None, so it leaves out the gradients of what it was not given."""
+    rest = list(present[1:])
+    dweight, dbias, dresidual = [None if t is None else rest.pop(0) for t in (weight, bias, gate)]
+    return Gradients(present[0], dweight, dbias, dresidual)
+
+
+def stages_for(x: Tensor) -> Any:
+    if x.is_cuda and _extension.available("batchnorm"):
+        return torch.ops._trainops_batchnorm
+    return _arithmetic
+
+
+def forward(
+    parts: Sequence[ForwardPart], group: ProcessGroup | None
+) -> list[tuple[Tensor, Tensor]]:
+    """(y, global moments) for each part."""
+    x, residual, settings = parts[0]
+    if group is None or group.size() == 1:
+        check_count(sum(part.x.numel() for part in parts) // x.shape[1])
+    if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
+        return [torch.ops._trainops_passes.forward(x, residual, *settings, handle)]
+
+    stages = stages_for(x)
+    rows = torch.stack([stages.collect_moments(part.x).to(x.device) for part in parts])
+    if group is not None:
+        rows = _groups.all_gather(
+            _arithmetic.merge_moments(rows) if len(rows) > 1 else rows[0], group
+        )
+        if not x.is_cuda:
+            check_count(rows[:, 0].sum().item())
+        elif stages is _arithmetic:  # the kernel asserts this itself
+            private.assert_async(
+                rows[:, 0].sum() != 1, "SyncBN needs more than 1 value per channel"
+            )
+    return [
+        stages.transform(part.x, part.residual, rows.to(part.x.device), *part.settings)
+        for part in parts
+    ]
+
+
+def backward(
+    parts: Sequence[BackwardPart], group: ProcessGroup | None, batch_statistics: bool = True
+) -> list[Gradients]:
+    dy, x, gate, moments, settings = parts[0]
+    if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
+        native = torch.ops._trainops_passes.backward
+        present = native(dy, x, gate, moments, *settings, handle, batch_statistics)
+        return [spread(present, settings.weight, settings.bias, gate)]
+
+    stages = stages_for(x)
+    collected = [stages.collect_gradient_sums(*part[:4], *part.settings) for part in parts]
+    total = torch.stack([sums.to(x.device) for sums, *_ in collected]).sum(0)
+    if not batch_statistics:
+        total.zero_()
+    elif group is not None:
+        dist.all_reduce(total, group=group)
+    gradients = []
+    for (dy, x, _, moments, settings), (_, dweight, dbias, dresidual) in zip(
+        parts, collected, strict=True
+    ):
+        if dresidual is not None:  # it has been through the activation already
+            dy, settings = dresidual, Settings(settings.weight, None, settings.eps, *IDENTITY)
+        dx = stages.input_gradient(dy, x, moments, total.to(x.device), *settings)
+        gradients.append(Gradients(dx, dweight, dbias, dresidual))
+    return gradients
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that "
+            "part of the model: revert_sync_batchnorm restores it."
+        )

@@ -1,0 +1,197 @@
+"""The four stages in plain torch. The kernels have the same names and arguments.
+
+Statistics travel as one float64 row of 1 + 2 * channels values:
+    moments: count, mean per channel, M2 (sum of squared deviations) per channel
+    sums:    count, sum of g per channel, sum of g * (x - mean) per channel
+where g is the gradient at the input of the activation.
+"""
+
+import torch
+from torch import Tensor
+
+from ...runtime._dtypes import wide
+from ._activations import activate
+
+
+def collect_moments(x: Tensor) -> Tensor:
+    count = x.numel() // x.shape[1]
+    if count == 0:
+        return x.new_zeros(1 + 2 * x.shape[1], dtype=torch.float64)
+    # The second pass also measures how far rounding put the first from the true mean.
+    center = x.mean(_other_dims(x), dtype=wide(x.dtype))
+    deviations = x - _along_channels(center, x)
+    offset = _sum(deviations) / count
+    m2 = (_sum(deviations.square_()) - count * offset**2).clamp_min(0)
+    return join_row(count, center + offset, m2)
+
+
+def transform(
+    x: Tensor,
+    residual: Tensor | None,
+    rows: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    slope: float,
+) -> tuple[Tensor, Tensor]:
+    """(y, the moments of all `rows` together)."""
+    moments = merge_moments(rows)
+    z = _affine(_centered(x, moments), moments, weight, bias, eps)
+    if residual is not None:
+        z += residual
+    return _like(x, activate(z, silu, slope)), moments
+
+
+def collect_gradient_sums(
+    dy: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    moments: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    slope: float,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """(sums, dweight, dbias, dresidual). `gate` is what `choose_gate` gave."""
+    centered = _centered(x, moments)
+    g = _through_activation(dy, centered, gate, moments, weight, bias, eps, silu, slope)
+    plain, weighted = _sum(g), _sum(g * centered)
+    return (
+        join_row(x.numel() // x.shape[1], plain, weighted),
+        None if weight is None else (weighted * _inverse_deviation(moments, eps)).to(weight.dtype),
+        None if bias is None else plain.to(bias.dtype),
+        None if gate is None else _like(x, g),
+    )
+
+
+def input_gradient(
+    dy: Tensor,
+    x: Tensor,
+    moments: Tensor,
+    sums: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    slope: float,
+) -> Tensor:
+    centered = _centered(x, moments)
+    g = _through_activation(dy, centered, None, moments, weight, bias, eps, silu, slope)
+    count, plain, weighted = split_row(sums)
+    share = 1 / count.clamp_min(1)
+    per_deviation = weighted * share * _inverse_deviation(moments, eps) ** 2
+    dx = g - _along_channels(plain * share, x) - centered * _along_channels(per_deviation, x)
+    return _like(x, dx.mul_(_along_channels(_scale(moments, weight, eps), x)))
+
+
+def choose_gate(y: Tensor, residual: Tensor | None, silu: bool, slope: float) -> Tensor | None:
+    """What backward needs beside x to find the activation's derivative."""
+    if residual is None or silu:
+        return residual
+    return None if slope == 1 else y
+
+
+def join_row(count: int, first: Tensor, second: Tensor) -> Tensor:
+    return torch.cat([first.new_full((1,), count, dtype=torch.float64), first, second])
+
+
+def split_row(row: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    channels = row.shape[-1] // 2
+    return row[..., :1], row[..., 1 : 1 + channels], row[..., 1 + channels :]
+
+
+def merge_moments(rows: Tensor) -> Tensor:
+    counts, means, m2s = split_row(rows)
+    count = counts.sum(0)
+    mean = (counts * means).sum(0) / count.clamp_min(1)
+    return torch.cat([count, mean, (m2s + counts * (means - mean) ** 2).sum(0)])
+
+
+def mean_and_variance(moments: Tensor, correction: int = 0) -> tuple[Tensor, Tensor]:
+    count, mean, m2 = split_row(moments)
+    return mean, m2 / (count - correction).clamp_min(1)
+
+
+@torch.no_grad()
+def update_running(
+    moments: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    momentum: float | None,
+) -> None:
+    """Passes over an empty batch, and over channels whose statistics are not finite."""
+    if running_mean is None or running_var is None:
+        return
+    mean, var = mean_and_variance(moments, correction=1)
+    has_values = moments[0] > 1
+    step: float | Tensor = momentum or 0.0
+    if batches is not None:
+        batches.add_(has_values)
+        if momentum is None:
+            step = 1 / batches.double()
+    usable = has_values & mean.isfinite() & var.isfinite()
+    for running, value in ((running_mean, mean), (running_var, var)):
+        running.copy_(torch.where(usable, (1 - step) * running.double() + step * value, running))
+
+
+def _other_dims(x: Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+def _sum(values: Tensor) -> Tensor:
+    return values.sum(_other_dims(values)).double()
+
+
+def _along_channels(values: Tensor, x: Tensor) -> Tensor:
+    return values.to(wide(x.dtype)).view(-1, *[1] * (x.dim() - 2))
+
+
+def _like(x: Tensor, values: Tensor) -> Tensor:
+    return torch.empty_like(x).copy_(values)
+
+
+def _centered(x: Tensor, moments: Tensor) -> Tensor:
+    """x - mean, in two steps so that a mean far above the deviation costs no accuracy."""
+    mean = split_row(moments)[1]
+    center = mean.to(wide(x.dtype))
+    return (x - _along_channels(center, x)).sub_(_along_channels(mean - center, x))
+
+
+def _inverse_deviation(moments: Tensor, eps: float) -> Tensor:
+    return (mean_and_variance(moments)[1] + eps).rsqrt()
+
+
+def _scale(moments: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    scale = _inverse_deviation(moments, eps)
+    return scale if weight is None else scale * weight
+
+
+def _affine(
+    centered: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    z = centered * _along_channels(_scale(moments, weight, eps), centered)
+    return z if bias is None else z.add_(_along_channels(bias, centered))
+
+
+def _through_activation(
+    dy: Tensor,
+    centered: Tensor,
+    gate: Tensor | None,
+    moments: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    slope: float,
+) -> Tensor:
+    g = dy.to(centered.dtype)
+    if silu:
+        z = _affine(centered, moments, weight, bias, eps)
+        return torch.ops.aten.silu_backward(g, z if gate is None else z + gate)
+    if slope == 1:
+        return g
+    z = _affine(centered, moments, weight, bias, eps) if gate is None else gate
+    return torch.where(z <= 0, g * slope if slope else 0.0, g)

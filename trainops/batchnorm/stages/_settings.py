@@ -1,0 +1,54 @@
+"""What the stages need to know about a layer, and the checks on what users pass."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime import _torch_private as private
+
+
+class Settings(NamedTuple):
+    """The last arguments of every stage."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    silu: bool
+    slope: float
+
+
+def is_untraced(x: Tensor) -> bool:
+    """Whether x has real memory and no tracer is watching, so that the kernels may take it."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor and not private.is_jit_tracing()
+
+
+def check_input(x: Tensor, channels: int) -> None:
+    if x.dim() < 2 or x.shape[1] != channels:
+        raise ValueError(
+            f"SyncBN expects an input of shape (batch, {channels}, ...), not {tuple(x.shape)}. "
+            "Channels are dimension 1 in every memory format."
+        )
+    if not x.is_floating_point():
+        raise TypeError(f"SyncBN needs a floating-point input, not {x.dtype}. Call .float() on it.")
+
+
+def fit_residual(residual: Tensor, x: Tensor) -> Tensor:
+    """`residual` in the shape and dtype of x."""
+    if residual.shape != x.shape:
+        try:
+            residual = residual.expand_as(x)
+        except RuntimeError:
+            raise ValueError(
+                f"the residual has shape {tuple(residual.shape)}, which does not broadcast to the "
+                f"input's {tuple(x.shape)}."
+            ) from None
+    return residual if residual.dtype == x.dtype else residual.to(x.dtype)
+
+
+def check_count(count: float) -> None:
+    if count == 1:
+        raise ValueError(
+            "SyncBN needs more than 1 value per channel over all ranks: use a larger batch or "
+            "eval()."
+        )

@@ -1,0 +1,68 @@
+"""Joins the ranks' batches, which may differ in size, and hands gradients back to their owners."""
+
+import functools
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..runtime import _groups
+
+# torch 2.11 has only the older name, and later releases warn about it.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or getattr(
+    dist, "reduce_scatter_tensor", None
+)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The joined batch has `slots` rows for each rank. This rank fills `rows` of its own."""
+
+    group: ProcessGroup | None
+    rows: int
+    slots: int
+
+    @classmethod
+    def agree(cls, own: Tensor, group: ProcessGroup | None, limit: int | None) -> "Batches":
+        """Makes room for the largest batch, or for `limit` rows without asking the other ranks."""
+        rows = len(own)
+        if limit is not None and rows > limit:
+            raise ValueError(f"a batch of {rows} exceeds max_batch_size={limit}.")
+        if group is None:
+            return cls(None, rows, rows)
+        if limit is not None:
+            return cls(group, rows, limit)
+        # On a stream of its own, the host waits for the sizes and not for the backbone.
+        with torch.cuda.stream(_side_stream(own.device)) if own.is_cuda else nullcontext():
+            largest = torch.tensor([rows], device=own.device)
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+            return cls(group, rows, int(largest))
+
+    def join(self, own: Tensor, padding: int = 0) -> Tensor:
+        if self.group is None:
+            return own.contiguous()
+        if self.rows < self.slots:
+            own = F.pad(own, (0, 0) * (own.dim() - 1) + (0, self.slots - self.rows), value=padding)
+        return _groups.all_gather(own, self.group).flatten(0, 1)
+
+    def own_rows(self) -> slice:
+        first = 0 if self.group is None else self.group.rank() * self.slots
+        return slice(first, first + self.rows)
+
+    def return_gradient(self, joined: Tensor) -> Tensor:
+        """This rank's rows of the sum over ranks, times the world size that DDP divides by."""
+        if self.group is None:
+            return joined
+        assert _reduce_scatter is not None
+        own = joined.new_empty((self.slots, joined.shape[1]))
+        _reduce_scatter(own, joined, group=self.group)
+        return own[: self.rows].mul_(self.group.size())
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)

@@ -1,0 +1,157 @@
+"""Every private API of torch that our Python uses.
+
+Each is looked up when it is called, so a torch that has dropped one breaks only what needs it.
+tests/trainops/runtime/test_torch_private.py has a test for each, which then tells which.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.modules import module as _module_globals
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _python_dispatch, _pytree
+
+BatchNorm = _BatchNorm
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+pytree = _pytree
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def count_hooks(module: nn.Module) -> int:
+    """Of those that see the module's input, output or their gradients."""
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(_module_globals._global_forward_hooks or _module_globals._global_forward_pre_hooks)
+
+
+def remove_forward_hooks_of(owner: object, module: nn.Module) -> None:
+    """Removes the hooks that are methods of `owner`. Their handles do not survive a pickle."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", 0) is owner]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """What the module under `prefix` gets back as `local_metadata`. A plain dict keeps none."""
+    return state_dict._metadata[prefix[:-1]] if hasattr(state_dict, "_metadata") else {}
+
+
+# Autograd and tracing
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost pair, such as a checkpoint's, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_jit_tracing() -> bool:
+    return torch._C._is_tracing()
+
+
+def is_exporting() -> bool:
+    # torch 2.11's is_exporting() is also true under torch.compile.
+    return torch.compiler._is_exporting_flag
+
+
+# Ops and tensors
+
+
+def bare_op(op: Any) -> Callable[..., Any]:
+    """An op without the Python wrapper around it."""
+    return op._op
+
+
+def schema_of(op: Any) -> Any:
+    return getattr(op, "_schema", None)
+
+
+def named_arguments(op: Any, args: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values as they are. The public ones need a coalesce, which waits for the GPU."""
+    return tensor._indices(), tensor._values()
+
+
+def wrapper_tensor(cls: Any, shape: Sequence[int], **options: Any) -> Any:
+    """An instance of a tensor subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(cls, shape, **options)
+
+
+def no_torch_function() -> Any:
+    return torch._C._disabled_torch_function_impl
+
+
+def to_copy_op() -> Any:
+    return torch.ops.aten._to_copy.default
+
+
+# Process groups and DDP
+
+
+def group_by_name(name: str) -> ProcessGroup:
+    """Custom ops take names, since their schemas cannot hold a group."""
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def is_alive(group: ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def shows_communicators() -> bool:
+    return hasattr(dist.ProcessGroupNCCL, "_comm_ptr")
+
+
+def communicator_and_timeout(group: ProcessGroup, device: torch.device) -> tuple[int, float]:
+    """The address of the group's NCCL communicator, or 0 if it is hidden, and seconds."""
+    try:
+        backend: Any = group._get_backend(device)
+        return backend._comm_ptr(), backend.options._timeout.total_seconds()
+    except AttributeError:
+        return 0, 0.0
+
+
+def parameters_of_running_ddp() -> Sequence[Tensor]:
+    """Those that the DistributedDataParallel whose forward is running averages."""
+    return getattr(DistributedDataParallel._active_ddp_module, "_module_parameters", ())
+
+
+def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:
+    names = [*names, *getattr(model, "_ddp_params_and_buffers_to_ignore", [])]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)

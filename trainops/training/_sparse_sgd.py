@@ -1,0 +1,60 @@
+"""SGD for a head that samples its classes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..runtime import _torch_private as private
+
+
+class SparseSGD(torch.optim.Optimizer):
+    """SGD whose momentum and weight decay touch only the rows that a sparse gradient holds.
+
+    torch's SGD refuses weight decay there, and its momentum grows to cover every row. On dense
+    gradients the two are the same, so one optimiser serves the backbone and the head.
+    """
+
+    def __init__(
+        self, params: ParamsT, lr: float, momentum: float = 0.0, weight_decay: float = 0.0
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        for name, value in defaults.items():
+            if not value >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {value}.")
+        super().__init__(params, defaults)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._update(parameter, parameter.grad, group)
+        return loss
+
+    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        lr, momentum, decay = group["lr"], group["momentum"], group["weight_decay"]
+        if gradient.is_sparse and gradient.sparse_dim() != 1:
+            raise ValueError("SparseSGD needs gradients that are sparse in their rows only.")
+        if momentum and not self.state[parameter]:
+            self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        velocity = self.state[parameter]["momentum_buffer"] if momentum else None
+        if not gradient.is_sparse:
+            change = gradient.add(parameter, alpha=decay)
+            if velocity is not None:
+                change = velocity.mul_(momentum).add_(change)
+            parameter.sub_(change, alpha=lr)
+            return
+        # Coalescing would wait for the GPU. A row that comes twice is set twice to the same value.
+        (rows,), gradient = private.sparse_entries(gradient)
+        weights = parameter[rows]
+        if velocity is None:
+            parameter[rows] = weights.mul_(1 - lr * decay)
+            parameter.index_add_(0, rows, gradient, alpha=-lr)
+        else:
+            velocity[rows] = velocity[rows].mul_(momentum).add_(weights, alpha=decay)
+            velocity.index_add_(0, rows, gradient)
+            parameter[rows] = weights.sub_(velocity[rows], alpha=lr)
