@@ -26,7 +26,7 @@ def clip_grad_norm_(
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise TypeError("pass the model or a list of modules: parameters do not show their shards.")
     model = nn.ModuleList(modules)
-    others = {p: _values(p) for p in model.parameters() if p.grad is not None}
+    others = {p: p.grad for p in model.parameters() if p.grad is not None}
     parts, norms = [], []
     for head in heads_of(model):
         parts.append([others.pop(p) for p in head.parameters() if p in others])
@@ -39,18 +39,28 @@ def clip_grad_norm_(
     if max_norm != math.inf:
         factor = (max_norm / (total + 1e-6)).clamp(max=1)
         for gradients in filter(None, parts):
-            private.foreach_mul_(gradients, factor)
+            private.foreach_mul_([_stored_values(g) for g in gradients], factor)
     return total
 
 
-def _values(parameter: Tensor) -> Tensor:
-    assert parameter.grad is not None
-    if not parameter.grad.is_sparse:
-        return parameter.grad
-    parameter.grad = parameter.grad.coalesce()  # accumulated steps may name a row twice
-    return parameter.grad.values()
+def _stored_values(gradient: Tensor) -> Tensor:
+    return private.sparse_entries(gradient)[1] if gradient.is_sparse else gradient
+
+
+def _summed_values(gradient: Tensor) -> Tensor:
+    """Accumulated steps may name a row twice. `coalesce` would wait for the GPU to count them."""
+    if not gradient.is_sparse:
+        return gradient
+    if gradient.sparse_dim() != 1:
+        return gradient.coalesce().values()
+    (rows,), values = private.sparse_entries(gradient)
+    return torch.zeros_like(values).index_add_(
+        0, torch.searchsorted(rows.sort().values, rows), values
+    )
 
 
 def _norm(tensors: Iterable[Tensor], norm_type: float) -> Tensor:
-    norm = nn.utils.get_total_norm([tensor for tensor in tensors if tensor.numel()], norm_type)
+    norm = nn.utils.get_total_norm(
+        [v for v in map(_summed_values, tensors) if v.numel()], norm_type
+    )
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # under FSDP

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
 
 from ..runtime import _torch_private as private
 
@@ -30,24 +31,38 @@ class SparseSGD(torch.optim.Optimizer):
         loss = None if closure is None else closure()
         with torch.no_grad():
             for group in self.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._update(parameter, parameter.grad, group)
+                used = [p for p in group["params"] if p.grad is not None]
+                if dense := [p for p in used if not p.grad.is_sparse]:
+                    self._update_whole(dense, group)
+                for parameter in (p for p in used if p.grad.is_sparse):
+                    self._update_rows(parameter, parameter.grad, group)
         return loss
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _velocity(self, parameter: Tensor) -> Tensor:
+        state = self.state[parameter]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        return state["momentum_buffer"]
+
+    def _update_whole(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        """Through torch's own update, which launches a few kernels for all parameters."""
+        sgd(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            [self._velocity(p) if group["momentum"] else None for p in parameters],
+            lr=group["lr"],
+            momentum=group["momentum"],
+            weight_decay=group["weight_decay"],
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+
+    def _update_rows(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         lr, momentum, decay = group["lr"], group["momentum"], group["weight_decay"]
-        if gradient.is_sparse and gradient.sparse_dim() != 1:
+        if gradient.sparse_dim() != 1:
             raise ValueError("SparseSGD needs gradients that are sparse in their rows only.")
-        if momentum and not self.state[parameter]:
-            self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        velocity = self.state[parameter]["momentum_buffer"] if momentum else None
-        if not gradient.is_sparse:
-            change = gradient.add(parameter, alpha=decay)
-            if velocity is not None:
-                change = velocity.mul_(momentum).add_(change)
-            parameter.sub_(change, alpha=lr)
-            return
+        velocity = self._velocity(parameter) if momentum else None
         # Coalescing would wait for the GPU. A row that comes twice is set twice to the same value.
         (rows,), gradient = private.sparse_entries(gradient)
         weights = parameter[rows]
