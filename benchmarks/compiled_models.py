@@ -1,31 +1,33 @@
-"""The ResNet-50 step under torch.compile, beside compiled plain batch norm."""
+"""The captured ResNet-50 step beside what torch offers in one line."""
 
 import torch
 
-from .measure import Step, nccl_group, wall_times
-from .models import RESNETS, Workload, row, training_step, variants
+from .measure import wall_times
 from .table import Table
+from .workloads import RESNETS, training
 
-NAMES = ("trainops", "BatchNorm2d")
-
-
-def make_steps(workload: Workload) -> dict[str, Step]:
-    torch.compiler.reset()
-    modules = variants(workload, nccl_group())
-    return {
-        name: training_step(
-            workload, torch.compile(modules[name], fullgraph=True, dynamic=False), modules[name]
-        )
-        for name in NAMES
-    }
+OURS = "trainops, capture_step"
+PEERS = {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}
 
 
 def run() -> list[Table]:
     table = Table(
-        "Training step under torch.compile: wall time, milliseconds",
-        "The same steps with torch.compile(model, fullgraph=True) in its default mode.",
+        "A real step against torch.compile: wall time, milliseconds",
+        "The steps of `models`. The peers are unsynchronised BatchNorm2d under DDP: eager, and "
+        "with torch.compile(model) in two modes.",
     )
-    table.rows = [row(str(workload), wall_times(make_steps(workload))) for workload in RESNETS]
+    for workload in RESNETS:
+        torch.compiler.reset()
+        steps = {OURS: training(workload, "trainops", "step")}
+        steps |= {k: training(workload, "BatchNorm2d", None, mode) for k, mode in PEERS.items()}
+        seconds = wall_times(steps, rounds=3, repeats=10)
+        table.rows.append(
+            {
+                "step": str(workload),
+                **{name: 1e3 * time for name, time in seconds.items()},
+                "speed-up on the best": min(seconds[name] for name in PEERS) / seconds[OURS],
+            }
+        )
     return [table]
 
 

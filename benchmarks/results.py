@@ -15,6 +15,7 @@ from .table import Table
 NAMES = (
     "models",
     "compiled_models",
+    "launches",
     "batchnorm",
     "convergence",
     "scale",

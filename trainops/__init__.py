@@ -16,9 +16,15 @@ from .training._checkpoint import load_checkpoint, save_checkpoint
 from .training._clipping import clip_grad_norm_
 from .training._ddp import exclude_from_ddp
 from .training._sparse_sgd import SparseSGD
+from .training.capture._director import CaptureError, CaptureStats
+from .training.capture._interludes import uncaptured
+from .training.capture._module import capture_module
+from .training.capture._step import capture_step
 
 __all__ = [
     "ArcFace",
+    "CaptureError",
+    "CaptureStats",
     "CosFace",
     "CosineClassifier",
     "ModelParallelCrossEntropy",
@@ -26,6 +32,8 @@ __all__ = [
     "ShardedCrossEntropyLoss",
     "SparseSGD",
     "SyncBN",
+    "capture_module",
+    "capture_step",
     "class_range",
     "clip_grad_norm_",
     "convert_sync_batchnorm",
@@ -37,6 +45,7 @@ __all__ = [
     "revert_sync_batchnorm",
     "save_checkpoint",
     "sharded_cross_entropy",
+    "uncaptured",
 ]
 
 

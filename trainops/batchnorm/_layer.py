@@ -38,8 +38,6 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
     # Set by conversion: the class to revert to, and what follows the layer, such as "add+relu".
     _origin: type[nn.Module] | None = None
     _fusion: str | None = None
-    # Set while the module whose forward holds that pattern is running.
-    _armed: object = None
 
     def __init__(
         self,

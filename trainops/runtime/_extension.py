@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-LIBRARIES = ("batchnorm", "cross_entropy")
+LIBRARIES = ("batchnorm", "cross_entropy", "capture")
 _SOURCES = Path(__file__).parents[1] / "csrc"
 _COMPILE_SCRIPT = Path(__file__).with_name("_compile.py")
 
@@ -161,7 +161,7 @@ def find_cuda_home() -> Path:
             return Path(here[1]).parent
     raise ExtensionError(
         f"found no working nvcc for CUDA {wanted} (tried {', '.join(map(str, candidates))}). "
-        "Install g++ and run `pip install 'cuda-toolkit[nvcc,cccl]=="
+        "Install g++ and run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]=="
         f"{torch.version.cuda}.*'`, or set CUDA_HOME to a CUDA {wanted} toolkit."
     )
 

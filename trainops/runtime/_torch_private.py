@@ -4,6 +4,8 @@ Each is looked up when it is called, so a torch that has dropped one breaks only
 tests/trainops/runtime/test_torch_private.py has a test for each, which then tells which.
 """
 
+import copy
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +21,9 @@ from torch.utils import _python_dispatch, _pytree
 BatchNorm = _BatchNorm
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 pytree = _pytree
+# Attributes: what GradScaler.scale reads, and what a scheduler's get_last_lr returns.
+SCALER_STATE = ("_scale", "_enabled")
+LAST_RATES = "_last_lr"
 
 
 # Modules
@@ -36,10 +41,44 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def count_hooks(module: nn.Module) -> int:
-    """Of those that see the module's input, output or their gradients."""
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
+def count_hooks(module: nn.Module, ours: type) -> int:
+    """Of those that see the module's input, output or gradients, but for methods of `ours`."""
+    count = len(module._backward_hooks) + len(module._backward_pre_hooks)
+    for hooks in module._forward_hooks, module._forward_pre_hooks:
+        if hooks:
+            count += _count_others(hooks, ours)
+    return count
+
+
+def _count_others(hooks: dict[int, Any], ours: type) -> int:
+    return sum([not isinstance(getattr(hook, "__self__", None), ours) for hook in hooks.values()])
+
+
+def leave_hooks_uncounted(module: nn.Module, ours: type) -> None:
+    """For make_graphed_callables, which refuses a module by the `len` of its hooks."""
+    for name in "_forward_hooks", "_forward_pre_hooks":
+        hooks = vars(module)[name]
+        # The handles of others' hooks would lose their dict.
+        if type(hooks) is OrderedDict and not _count_others(hooks, ours):
+            vars(module)[name] = _Uncounted(hooks, ours)
+
+
+class _Uncounted(OrderedDict[int, Any]):
+    def __init__(self, hooks: dict[int, Any], ours: type) -> None:
+        super().__init__(hooks)
+        self.ours = ours
+
+    def __len__(self) -> int:
+        return _count_others(self, self.ours)
+
+    def __bool__(self) -> bool:
+        return any(True for _ in self.values())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Uncounted":
+        return _Uncounted(copy.deepcopy(dict(self.items()), memo), self.ours)
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def has_global_hooks() -> bool:
@@ -104,6 +143,38 @@ def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_mul(tensors, 1) if tensors else ()
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the changes in place."""
+    return tensor._version
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids of those before and those after a leaf's gradient is accumulated."""
+    return (*(tensor._backward_hooks or ()),), (*(tensor._post_accumulate_grad_hooks or ()),)
+
+
+def has_python_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def storage_at(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """A storage of the same memory that does not own it."""
+    construct = torch._C._construct_storage_from_data_pointer
+    return construct(storage.data_ptr(), storage.device, storage.nbytes())  # type: ignore[return-value]
+
+
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values as they are. The public ones need a coalesce, which waits for the GPU."""
     return tensor._indices(), tensor._values()
@@ -145,6 +216,27 @@ def communicator_and_timeout(group: ProcessGroup, device: torch.device) -> tuple
         return backend._comm_ptr(), backend.options._timeout.total_seconds()
     except AttributeError:
         return 0, 0.0
+
+
+def timeout_of(group: ProcessGroup, device: torch.device) -> float:
+    backend: Any = group._get_backend(device)
+    return backend.options._timeout.total_seconds()
+
+
+def before_group_shutdown(callback: Callable[[], None]) -> None:
+    """torch has no hook in destroy_process_group."""
+    shutdown = ProcessGroup.shutdown
+
+    def call_first(group: ProcessGroup) -> None:
+        callback()
+        shutdown(group)
+
+    ProcessGroup.shutdown = call_first  # type: ignore[method-assign,assignment]
+
+
+def stop_ddp_timing(ddp: DistributedDataParallel) -> None:
+    """After its first ten steps, DDP times every hundredth with events that it waits for."""
+    ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
 
 
 def parameters_of_running_ddp() -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,9 @@ def test_no_other_module_uses_one():
 def test_each_has_a_test_here():
     functions = inspect.getmembers(private, inspect.isfunction)
     source = Path(__file__).read_text()
-    assert [name for name, _ in functions if f"private.{name}(" not in source] == []
+    assert [
+        name for name, _ in functions if name[0] != "_" and f"private.{name}(" not in source
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -93,8 +96,17 @@ def test_a_modules_dicts():
 def test_count_hooks(kind):
     module = nn.ReLU()
     with getattr(module, f"register_{kind}_hook")(print):
-        assert private.count_hooks(module) == 1
-    assert private.count_hooks(module) == 0
+        assert private.count_hooks(module, list) == 1
+    assert private.count_hooks(module, list) == 0
+
+
+def test_leave_hooks_uncounted():
+    module, calls = nn.ReLU(), {}
+    private.leave_hooks_uncounted(module, dict)
+    module.register_forward_pre_hook(calls.__setitem__)
+    module(torch.ones(()))
+    assert list(calls) == [module] and len(module._forward_pre_hooks) == 0
+    assert "len(c._forward_pre_hooks) == 0" in inspect.getsource(torch.cuda.make_graphed_callables)
 
 
 def test_has_global_hooks():
@@ -164,6 +176,44 @@ def test_foreach_mul():
     assert tensors == [2, 2]
 
 
+def test_foreach_copy_and_clone():
+    (clone,) = private.foreach_clone([source := torch.ones(())])
+    private.foreach_copy_([source], [torch.tensor(2.0)])
+    assert (source, clone) == (2, 1)
+
+
+def test_version():
+    x = torch.ones(2)
+    x[:1].neg_()
+    assert private.version(x) == 1
+
+
+def test_tensor_hooks():
+    x = torch.ones((), requires_grad=True)
+    handles = x.register_hook(print), x.register_post_accumulate_grad_hook(print)
+    assert private.tensor_hooks(x) == tuple((handle.id,) for handle in handles)
+
+
+def test_storage_at():
+    x = torch.zeros(4)
+    torch.empty(0).set_(private.storage_at(x.untyped_storage()), 0, (4,), (1,)).fill_(1)
+    assert x.sum() == 4
+
+
+def test_attributes_of_scalers_and_schedulers():
+    scaler = torch.amp.GradScaler("cpu", 4.0)
+    scaler.scale(torch.ones(()))
+    assert [vars(scaler)[name] for name in private.SCALER_STATE] == [4, True]
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(())], 0.5), 1)
+    assert vars(scheduler)[private.LAST_RATES] == [0.5]
+
+
+@pytest.mark.gpu
+def test_stop_allocating_to_pool():
+    with pytest.raises(RuntimeError, match="not currently recording"):
+        private.stop_allocating_to_pool(torch.ones(1).cuda().device, torch.cuda.graph_pool_handle())
+
+
 def test_sparse_entries():
     tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
     assert [part.tolist() for part in private.sparse_entries(tensor)] == [[[1, 1]], [2.0, 3.0]]
@@ -177,13 +227,16 @@ def test_wrapper_tensor():
     wrapper = private.wrapper_tensor(Wrapper, (2, 3), dtype=torch.int8)
     assert (wrapper.shape, wrapper.dtype) == ((2, 3), torch.int8)
     assert type(wrapper.neg()) is torch.Tensor
+    assert private.has_python_dispatch(wrapper) and not private.has_python_dispatch(nn.Parameter())
 
 
 def _finds_a_group_while_it_lives():
     group = dist.new_group()
     assert private.group_by_name(group.group_name) is group and private.is_alive(group)
+    assert private.timeout_of(dist.group.WORLD, torch.device("cpu")) == 120
+    private.before_group_shutdown(partial((calls := []).append, "called"))
     dist.destroy_process_group(group)
-    assert not private.is_alive(group)
+    assert not private.is_alive(group) and calls
 
 
 def test_groups(ranks):
@@ -195,7 +248,8 @@ def _sees_what_ddp_averages():
     model.register_forward_hook(lambda *_: seen.extend(private.parameters_of_running_ddp()))
     wrapper = nn.Sequential(model)
     private.ignore_in_ddp(wrapper, ["0.bias"])
-    DistributedDataParallel(wrapper)(torch.ones(1))
+    private.stop_ddp_timing(ddp := DistributedDataParallel(wrapper))
+    ddp(torch.ones(1))
     assert list(map(id, seen)) == [id(model.weight)] and not private.parameters_of_running_ddp()
 
 

@@ -9,6 +9,7 @@ import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -188,7 +189,12 @@ def _stand_in(module: nn.Module, training: bool, copies: dict[nn.Module, nn.Modu
             if isinstance(value, torch.Tensor):
                 value = value.detach().clone()
             elif isinstance(value, list | dict | set):
-                value = type(value)() if name in _HOOKS else copy.copy(value)
+                value = {} if name in _HOOKS else copy.copy(value)
+            elif (
+                name == "forward"
+                and getattr(bound := inspect.unwrap(value), "__self__", 0) is module
+            ):
+                value = MethodType(bound.__func__, stand_in)  # a captured module's
             vars(stand_in)[name] = value
         stand_in.training = training
         for name, child in children(module).items():

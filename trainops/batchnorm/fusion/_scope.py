@@ -1,5 +1,6 @@
 """When a layer that is marked for fusion may defer its work."""
 
+import threading
 from typing import Any
 
 import torch
@@ -10,8 +11,18 @@ from ...runtime._torch_private import pytree
 from ..paths._compiled import is_compiling_to_run
 from ._deferred import Deferred, materialise
 
-# Attributes of a module: its `Scope`, and during its forward the layers that may defer.
-SCOPE, _ARMED = "_trainops_fusion", "_trainops_armed"
+SCOPE = "_trainops_fusion"  # the attribute of a module that holds its `Scope`
+
+
+class _Running(threading.local):
+    """By id: the layers that may defer, with the context, and those that each module armed."""
+
+    def __init__(self) -> None:
+        self.contexts: dict[int, object] = {}
+        self.armed: dict[int, list[nn.Module]] = {}
+
+
+_running = _Running()
 
 
 def autograd_context() -> object:
@@ -20,15 +31,14 @@ def autograd_context() -> object:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook that is not ours would see the module's input or output."""
-    count = private.count_hooks(module)
-    return count > 0 and count > (2 if SCOPE in module.__dict__ else 0)
+    """Whether others' hooks, or a replaced forward, would see the module's input or output."""
+    return private.count_hooks(module, Scope) > 0 or "forward" in module.__dict__
 
 
 def may_defer(layer: Any, x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return layer.training and is_compiling_to_run() and not has_hooks(layer)
-    return layer._armed == autograd_context() and (layer.training or x.is_cuda)
+    return _running.contexts.get(id(layer)) == autograd_context() and (layer.training or x.is_cuda)
 
 
 class Scope:
@@ -40,6 +50,7 @@ class Scope:
 
     def __init__(self, module: nn.Module, routes: list[list[tuple[str, ...]]]) -> None:
         self.routes = routes
+        private.leave_hooks_uncounted(module, Scope)
         module.register_forward_pre_hook(self.enter)
         module.register_forward_hook(self.leave, prepend=True, always_call=True)
         module.__dict__[SCOPE] = self
@@ -53,6 +64,7 @@ class Scope:
             return
         if private.has_global_hooks():
             return
+        private.leave_hooks_uncounted(module, Scope)  # a pickle does not keep that
         context, armed = autograd_context(), []
         for route in self.routes:
             for path in route[::-1]:
@@ -62,16 +74,16 @@ class Scope:
                 if stop is None or has_hooks(stop):
                     break
             else:
-                stop.__dict__["_armed"] = context
+                _running.contexts[id(stop)] = context
                 armed.append(stop)
-        module.__dict__[_ARMED] = armed
+        _running.armed[id(module)] = armed
 
     def leave(self, module: nn.Module, args: object, output: Any) -> Any:
         if torch.compiler.is_compiling():
             return None
-        armed = module.__dict__.pop(_ARMED, ())
+        armed = _running.armed.pop(id(module), ())
         for layer in armed:
-            layer.__dict__.pop("_armed", None)
+            _running.contexts.pop(id(layer), None)
         if type(output) is Tensor:
             return None
         leaves = pytree.tree_leaves(output)
