@@ -107,7 +107,7 @@ class Director:
         self._ddp_steps = 0
         self._ranks: Ranks | None = None
         self._pool: Pool | None = None
-        self._generation = 0
+        self._generation = self._largest = 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Any:
         arguments = Arguments(args, kwargs)
@@ -236,6 +236,11 @@ class Director:
         """Returns why it failed, here or on another rank. Nothing has run either way."""
         if len(self._replays) >= self._max_graphs:
             return self._too_many()
+        # Smaller tensors fit into the blocks of larger ones, so the largest batch must come first.
+        size = sum(tensor.numel() for tensor in arguments.tensors)
+        if any(self._gather(size > self._largest).values()):
+            self._release()
+        self._largest = max(self._largest, size)
         assert self._pool is not None and case.rehearsal is not None
         for ddp in watch.ddps:
             private.stop_ddp_timing(ddp)
@@ -273,6 +278,7 @@ class Director:
 
     def _release(self) -> None:
         self._replays.clear()
+        self._largest = 0
         self._recorder.forget()
         self.stats.graphs = 0
         if self._pool is not None:

@@ -197,6 +197,7 @@ class Watch:
 
     def _visit_items(self, name: str, items: Any, depth: int, form: str = "{}[{!r}]") -> None:
         self._snapshot.sized.append(items)
+        self.values[name] = self.values[name], len(items)
         if len(items) > MOST_ITEMS:
             self.values[name] = id(items), len(items)
         elif isinstance(items, dict):

@@ -142,9 +142,9 @@ def test_ten_shapes_share_their_memory():
         run = trainops.capture_step(step, model, optimizer, strict=True) if is_captured else step
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        for side in [*range(128, 118, -1)] * 5:
+        for side in [*range(119, 129)] * 7:
             run(torch.randn(32, 3, side, side, device="cuda"))
         assert not is_captured or run.stats.graphs == 10
         return torch.cuda.max_memory_reserved()
 
-    assert peak(False) * 2 > peak(True)  # ten pools would take ten times as much
+    assert peak(True) < 2 * peak(False)  # ten pools would take ten times as much
