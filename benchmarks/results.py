@@ -22,6 +22,7 @@ NAMES = (
     "loss",
     "head",
     "folding",
+    "zoo",
     "plugins",
 )
 _FORMAT = 1

@@ -5,32 +5,42 @@ from typing import TYPE_CHECKING, Any
 
 from .core._errors import ExportError
 from .report import (
+    Accuracy,
+    ArtifactProfile,
     BatchNormFate,
     Comparison,
+    Condition,
     EngineReport,
     ExportReport,
     FoldReport,
     KeptInFp32,
+    LayerTime,
     MergedBranches,
     ParityError,
     ParityReport,
+    ProfileReport,
     TensorSpec,
+    Timing,
     load_report,
 )
 
 if TYPE_CHECKING:
     from .commands._export import export
     from .commands._fold import fold
+    from .commands._profile import profile
+    from .commands._triton import write_triton_repository
     from .commands._validation_loss import add_validation_loss
     from .commands._verify import assert_parity, verify
     from .engine._build import build_engine
     from .load._checkpoint import load_weights
+    from .load._images import ImageFolder
     from .load._model import load_model
     from .runtimes.tensorrt._engine import Engine
 
 # These load torch and ONNX Runtime, which takes seconds, so they wait for their first use.
 _HOMES = {
     "Engine": ".runtimes.tensorrt._engine",
+    "ImageFolder": ".load._images",
     "add_validation_loss": ".commands._validation_loss",
     "assert_parity": ".commands._verify",
     "build_engine": ".engine._build",
@@ -38,22 +48,31 @@ _HOMES = {
     "fold": ".commands._fold",
     "load_model": ".load._model",
     "load_weights": ".load._checkpoint",
+    "profile": ".commands._profile",
     "verify": ".commands._verify",
+    "write_triton_repository": ".commands._triton",
 }
 
 __all__ = [
+    "Accuracy",
+    "ArtifactProfile",
     "BatchNormFate",
     "Comparison",
+    "Condition",
     "Engine",
     "EngineReport",
     "ExportError",
     "ExportReport",
     "FoldReport",
+    "ImageFolder",
     "KeptInFp32",
+    "LayerTime",
     "MergedBranches",
     "ParityError",
     "ParityReport",
+    "ProfileReport",
     "TensorSpec",
+    "Timing",
     "add_validation_loss",
     "assert_parity",
     "build_engine",
@@ -62,7 +81,9 @@ __all__ = [
     "load_model",
     "load_report",
     "load_weights",
+    "profile",
     "verify",
+    "write_triton_repository",
 ]
 
 

@@ -1,12 +1,12 @@
 """The largest value of each activation, from a run of the fp32 graph."""
 
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from ..core._files import scratch_folder
 from ..graph._nodes import node_like
 from ..graph._onnx_file import save_onnx
 from ..runtimes._backend import Arrays
@@ -31,8 +31,10 @@ def measure_peaks(model: ir.Model, batches: Iterable[Arrays]) -> dict[str, float
         graph.outputs.append(peak.outputs[0])
     if not values:
         return {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         save_onnx(probe, Path(folder, "model.onnx"))
         session = cpu_session(Path(folder, "model.onnx"), optimised=False)
-        peaks = np.max([list(run_session(session, feeds).values()) for feeds in batches], axis=0)
+        peaks = np.zeros(len(values))
+        for feeds in batches:
+            peaks = np.maximum(peaks, list(run_session(session, feeds).values()))
     return {value.name or "": float(peak) for value, peak in zip(values, peaks, strict=True)}

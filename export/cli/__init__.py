@@ -6,6 +6,7 @@ from ._build import build
 from ._doctor import doctor
 from ._export import export
 from ._fold import fold
+from ._profile import profile
 from ._verify import verify
 
 app = typer.Typer(
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (export, fold, build, verify, doctor):
+for command in (export, fold, build, verify, profile, doctor):
     app.command()(command)
 
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from ..core._errors import ExportError
+from ..report import EngineReport
+from ._options import Triton
 from ._shell import run
 
 
@@ -31,6 +33,7 @@ Edition = Annotated[
     str | None,
     _option(metavar="NAME", help="tensorrt or tensorrt-rtx. Default: the first one installed."),
 ]
+Turing = Annotated[bool, _option("--turing", help="With tensorrt-rtx: serve Turing cards too.")]
 
 
 def engine_options(
@@ -40,6 +43,7 @@ def engine_options(
     workspace: Workspace,
     timing_cache: TimingCache,
     tensorrt: Edition,
+    turing: Turing,
 ) -> dict[str, Any]:
     """The arguments of `build_engine` for the flags that were given."""
     for text in ranges or ():
@@ -54,6 +58,7 @@ def engine_options(
         "workspace_bytes": workspace and workspace << 20,
         "timing_cache": timing_cache,
         "tensorrt": tensorrt,
+        "turing": turing or None,
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -67,9 +72,21 @@ def build(
     workspace: Workspace = None,
     timing_cache: TimingCache = None,
     tensorrt: Edition = None,
+    turing: Turing = False,
+    triton: Triton = None,
 ) -> None:
     """Build a TensorRT engine, and its record OUT.engine.json, from an ONNX file."""
-    from ..engine._build import build_engine
 
-    flags = batch, ranges, tf32, workspace, timing_cache, tensorrt
-    run(lambda: build_engine(onnx, output, **engine_options(*flags)), [])
+    def job() -> EngineReport:
+        from ..commands._triton import check_repository, write_triton_repository
+        from ..engine._build import build_engine
+
+        flags = engine_options(batch, ranges, tf32, workspace, timing_cache, tensorrt, turing)
+        if triton:
+            check_repository(output, triton)
+        report = build_engine(onnx, output, **flags)
+        if triton:
+            report.notes.append(f"Triton finds it in {write_triton_repository(output, triton)}.")
+        return report
+
+    run(job)

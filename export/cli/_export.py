@@ -3,10 +3,9 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from ..core._errors import ExportError
 from ..report import ExportReport, ParityError
 from . import _options as options
-from ._build import Batch, Edition, Ranges, Tf32, TimingCache, Workspace, engine_options
+from ._build import Batch, Edition, Ranges, Tf32, TimingCache, Turing, Workspace, engine_options
 from ._shell import run
 
 
@@ -19,6 +18,7 @@ def export(
     ema: options.Ema = False,
     weights_key: options.WeightsKey = None,
     allow_pickle: options.AllowPickle = False,
+    skip_keys: options.SkipKeys = None,
     batch_norm: Annotated[
         Literal["fold", "keep", "plugin"], Option(help="What becomes of batch norms.")
     ] = "fold",
@@ -37,6 +37,10 @@ def export(
     ] = None,
     opset: Annotated[int | None, Option(help="18 by default, and 22 for bf16.")] = None,
     data: options.Data = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.Resize = None,
+    interpolation: options.Interpolation = None,
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
@@ -49,19 +53,22 @@ def export(
     workspace: Workspace = None,
     timing_cache: TimingCache = None,
     tensorrt: Edition = None,
+    turing: Turing = False,
+    triton: options.Triton = None,
 ) -> None:
     """Write a model to ONNX with its batch norms folded, and verify it."""
 
     def job() -> ExportReport:
         from ..commands import _export
+        from ..engine._build import check_engine_options
 
-        for source in (*(weights or ()), data):
-            if source and source.resolve() in (output.resolve(), engine and engine.resolve()):
-                raise ExportError(f"{source} is an input. Choose another name for the output.")
-        flags = engine_options(batch, ranges, tf32, workspace, timing_cache, tensorrt)
-        example = options.example_from(shapes)
+        flags = engine_options(batch, ranges, tf32, workspace, timing_cache, tensorrt, turing)
+        example = options.shapes_from(shapes)
+        samples = options.data_from(data, mean, std, resize, interpolation)
+        if engine is not None:
+            check_engine_options(**flags)
         module, notes = options.model_from(
-            model, arguments, weights, ema, weights_key, allow_pickle
+            model, arguments, weights, ema, weights_key, allow_pickle, skip_keys
         )
         try:
             report = _export.export(
@@ -74,11 +81,12 @@ def export(
                 static_batch=static_batch,
                 dynamic=dynamic or (),
                 opset=opset,
-                data=data,
+                data=samples,
                 tolerance=tolerance,
                 check=check,
                 engine=engine,
                 engine_options=flags,
+                triton=triton,
             )
         except ParityError as failure:
             assert isinstance(failure.report, ExportReport)
@@ -87,4 +95,10 @@ def export(
         report.notes[:0] = notes
         return report
 
-    run(job, reports)
+    inputs = [*options.model_files(model), *(weights or ()), data]
+    run(
+        job,
+        reports,
+        inputs=inputs,
+        outputs=[output, engine, options.record_of(engine), timing_cache],
+    )

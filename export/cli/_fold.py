@@ -13,6 +13,10 @@ def fold(
     output: options.Output,
     shapes: options.Shapes = None,
     data: options.Data = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.Resize = None,
+    interpolation: options.Interpolation = None,
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
@@ -22,7 +26,14 @@ def fold(
     def job() -> FoldReport:
         from ..commands import _fold
 
-        inputs = data or options.example_from(shapes)
+        inputs = options.data_from(data, mean, std, resize, interpolation)
+        inputs = inputs or options.shapes_from(shapes)
         return _fold.fold(source, output, inputs=inputs, tolerance=tolerance, check=check)
 
-    run(job, reports)
+    # The output may replace the source, but no report may replace either.
+    run(
+        job,
+        reports,
+        inputs=[data, None if source.resolve() == output.resolve() else source],
+        outputs=[output],
+    )

@@ -9,26 +9,31 @@ import typer
 from rich.console import Console
 
 from ..core._errors import ExportError, summary
-from ..core._files import check_writable
+from ..core._files import check_outputs, tidy_on_sigterm
 from ..core._progress import shown_on
 from ..report import ParityError, ParityReport, Report, report_format
 from ..report._terminal import text
 
 
 def run(
-    job: Callable[[], Report], report_paths: Sequence[Path] | None = None, must_run: bool = False
+    job: Callable[[], Report],
+    report_paths: Sequence[Path] | None = None,
+    must_run: bool = False,
+    inputs: Sequence[object] = (),
+    outputs: Sequence[Path | None] = (),
 ) -> None:
     """`job` raises ParityError for exit 1, and ExportError for exit 2.
 
-    With `must_run`, an artifact that this machine could not run is exit 2 as well.
+    With `must_run`, an artifact that this machine could not run is exit 2 as well. No report or
+    other output may replace one of the `inputs`.
     """
     errors, exit_code = Console(stderr=True, soft_wrap=True), 0
     try:
         for path in report_paths or ():
             report_format(path)
-            check_writable(path)
+        check_outputs([*outputs, *(report_paths or ())], inputs)
         try:
-            with shown_on(errors):
+            with tidy_on_sigterm(), shown_on(errors):
                 report = job()
             if must_run and isinstance(report, ParityReport) and not report.passed:
                 exit_code = 2

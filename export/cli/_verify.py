@@ -17,12 +17,17 @@ def verify(
     ema: options.Ema = False,
     weights_key: options.WeightsKey = None,
     allow_pickle: options.AllowPickle = False,
+    skip_keys: options.SkipKeys = None,
     backend: Annotated[
         Literal["onnxruntime", "onnxruntime-cuda", "tensorrt", "plugins"] | None,
         Option(help="What runs it. Default: tensorrt for an engine, or else onnxruntime."),
     ] = None,
     shapes: options.Shapes = None,
     data: options.Data = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.Resize = None,
+    interpolation: options.Interpolation = None,
     tolerance: options.Tolerance = None,
     reports: options.Reports = None,
 ) -> None:
@@ -32,9 +37,10 @@ def verify(
         existing_file(artifact, "artifact")
         from ..commands import _verify
 
-        inputs = data or options.example_from(shapes)
+        inputs = options.data_from(data, mean, std, resize, interpolation)
+        inputs = inputs or options.shapes_from(shapes)
         module, notes = options.model_from(
-            model, arguments, weights, ema, weights_key, allow_pickle
+            model, arguments, weights, ema, weights_key, allow_pickle, skip_keys
         )
         report = _verify.verify(module, artifact, inputs, backend=backend, tolerance=tolerance)
         report.notes[:0] = notes
@@ -42,4 +48,5 @@ def verify(
             raise ParityError(report)
         return report
 
-    run(job, reports, must_run=True)
+    sources = [*options.model_files(model), *(weights or ()), data, artifact]
+    run(job, reports, must_run=True, inputs=[*sources, options.record_of(artifact)])

@@ -1,13 +1,13 @@
 """`fold`: the folding pass for an ONNX file from any framework."""
 
 from ..core._errors import explained
-from ..core._files import PathLike, existing_file, staged
+from ..core._files import PathLike, check_outputs, existing_file, staged
 from ..core._progress import step
 from ..graph._marks import read_marks, write_marks
 from ..graph._onnx_file import load_onnx, save_onnx
-from ..load._inputs import Inputs
-from ..parity._compare import check_tolerance
-from ..parity._folded_file import compare_files
+from ..load._samples import Data
+from ..parity._source_file import compare_files
+from ..parity._tolerance import check_tolerance
 from ..passes.fold import fold_graph
 from ..report import FoldReport, ParityError
 
@@ -16,7 +16,7 @@ def fold(
     onnx_in: PathLike,
     onnx_out: PathLike,
     *,
-    inputs: Inputs | PathLike | None = None,
+    inputs: Data | None = None,
     tolerance: float | None = None,
     check: bool = True,
 ) -> FoldReport:
@@ -27,6 +27,7 @@ def fold(
     """
     check_tolerance(tolerance)
     source = existing_file(onnx_in, "ONNX file")
+    check_outputs([onnx_out], [inputs])
     model = load_onnx(source)
     marks = read_marks(model)
     with staged(onnx_out) as draft:

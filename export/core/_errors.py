@@ -19,9 +19,9 @@ def explained(what: str, fix: str = "") -> Iterator[None]:
         raise ExportError(f"{what}: {summary(error)} {fix}".strip()) from error
 
 
-def summary(error: BaseException) -> str:
+def summary(error: BaseException, most: int = 400) -> str:
     """The error's type and first line, as a sentence."""
-    first_line = str(error).strip().partition("\n")[0][:400]
+    first_line = str(error).strip().partition("\n")[0][:most]
     return f"{type(error).__name__}: {first_line}".rstrip(":. ") + "."
 
 

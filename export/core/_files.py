@@ -1,14 +1,19 @@
 """Checks on paths, and writes that never damage an existing file."""
 
 import os
+import signal
 import tempfile
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ._errors import ExportError
 
 PathLike = str | os.PathLike[str]
+_lasting: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def existing_file(path: PathLike, what: str) -> Path:
@@ -31,6 +36,73 @@ def check_writable(path: PathLike) -> Path:
     return path
 
 
+def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[Any] = ()) -> None:
+    """Each output can be written, and is neither an input nor another output."""
+    given = (Path(path).expanduser() for path in inputs if isinstance(path, str | os.PathLike))
+    sources = [path for path in given if path.exists()]
+    sources += [file for folder in sources if folder.is_dir() for file in _stored_in(folder)]
+    seen = set()
+    for path in (check_writable(path) for path in outputs if path is not None):
+        if path.exists() and any(path.samefile(source) for source in sources):
+            raise ExportError(f"{path} is an input. Choose another name for the output.")
+        if path.resolve() in seen:
+            raise ExportError(f"Two outputs would be written to {path}. Choose another name.")
+        seen.add(path.resolve())
+
+
+def _stored_in(folder: Path) -> Iterator[Path]:
+    """What a checkpoint's or a model's folder holds. An earlier export may lie beside it."""
+    for pattern in (
+        "*.safetensors",
+        "*.bin",
+        "*config.json",
+        "*.index.json",
+        "*.distcp",
+        ".metadata",
+    ):
+        yield from folder.glob(pattern)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def tidy_on_sigterm() -> Iterator[None]:
+    """Unwinds the block before the process ends, unless the program handles the signal itself."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received = []
+
+    def unwind(number: int, frame: Any) -> None:
+        received.append(number)
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            for folder in list(_lasting):
+                folder.cleanup()
+            signal.raise_signal(signal.SIGTERM)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tidy_on_sigterm(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def lasting_folder() -> tempfile.TemporaryDirectory[str]:
+    """A scratch folder that lives as long as the object."""
+    _lasting.add(folder := tempfile.TemporaryDirectory(prefix="trainops-"))
+    return folder
+
+
 @contextmanager
 def staged(path: PathLike) -> Iterator[Path]:
     """Yields a path of the same name in a scratch folder beside `path`.
@@ -41,7 +113,10 @@ def staged(path: PathLike) -> Iterator[Path]:
     path = check_writable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".trainops-", dir=path.parent) as folder:
+        with (
+            tidy_on_sigterm(),
+            tempfile.TemporaryDirectory(prefix=".trainops-", dir=path.parent) as folder,
+        ):
             yield Path(folder, path.name)
             for written in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
                 with written.open("r+b") as file:

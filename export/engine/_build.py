@@ -1,22 +1,24 @@
 """From an ONNX file to an engine and its record."""
 
+import inspect
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from ..core._errors import ExportError
-from ..core._files import PathLike, existing_file, staged
-from ..graph._onnx_file import load_onnx
-from ..graph._specs import precision_of, tensor_specs
+from ..core._files import PathLike, existing_file, scratch_folder, staged
+from ..graph._onnx_file import load_onnx, side_files
+from ..graph._specs import input_specs, precision_of, quantised_as, tensor_specs
+from ..graph._terms import read_terms
 from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
 from ._process import run_builder
-from ._profile import Range, profile_shapes, resolve_profile
+from ._profile import Range, parse_range, profile_shapes, resolve_profile
 from ._record import record_path, sha256
 
 
@@ -31,6 +33,7 @@ def build_engine(
     timing_cache: PathLike | None = None,
     tensorrt: str | None = None,
     check: Callable[[Path], ParityReport] | None = None,
+    turing: bool = False,
 ) -> EngineReport:
     """Builds a strongly typed engine, so its precision is that of the ONNX graph.
 
@@ -46,24 +49,29 @@ def build_engine(
         tensorrt: "tensorrt" or "tensorrt-rtx". Default: the first of them that is installed.
         check: Verifies the new engine before it replaces an old one, given its path. If the
             verdict is "failed", this raises ParityError. Without it, the engine is not run.
+        turing: Makes a tensorrt-rtx engine serve Turing cards too, and not only later ones.
     """
     source, engine = existing_file(onnx_path, "ONNX file"), Path(engine_path).expanduser()
     cache = None if timing_cache is None else Path(timing_cache).expanduser()
-    edition = choose_edition(tensorrt)
-    if workspace_bytes is not None and not 0 <= workspace_bytes < 2**63:
-        raise ExportError(
-            f"The workspace cannot be {workspace_bytes} bytes. Give a size from 0 up."
-        )
+    edition = check_engine_options(
+        batch=batch,
+        ranges=ranges,
+        workspace_bytes=workspace_bytes,
+        tensorrt=tensorrt,
+        turing=turing,
+    )
     model = load_onnx(source)
     _check_distinct(model, source, engine, cache)
-    inputs = tensor_specs(_true_inputs(model))
+    inputs = input_specs(model)
     profile, notes = resolve_profile(inputs, batch, ranges or {})
+    if turing and {precision_of(model), quantised_as(model)} & {"bf16", "fp8"}:
+        raise ExportError("Turing cards have neither bf16 nor fp8. Export in fp16 or int8.")
     if cache and edition == "tensorrt-rtx":
         notes.append(f"tensorrt-rtx times no kernels while it builds, so {cache} was not used.")
         cache = None
 
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        scratch = stack.enter_context(scratch_folder())
         draft = stack.enter_context(staged(engine))
         job = {
             "module": MODULES[edition],
@@ -71,6 +79,7 @@ def build_engine(
             "engine": str(draft),
             "shapes": {spec.name: profile_shapes(spec, profile) for spec in inputs},
             "tf32": tf32,
+            "turing": turing,
             "workspace_bytes": workspace_bytes,
             "timing_cache": cache and str(cache),
             "new_timing_cache": cache and str(stack.enter_context(staged(cache))),
@@ -81,7 +90,7 @@ def build_engine(
             path=str(engine),
             tensorrt=edition,
             tensorrt_version=built["version"],
-            precision=precision_of(model),
+            precision=quantised_as(model) or precision_of(model),
             tf32=tf32,
             workspace_bytes=workspace_bytes,
             inputs=inputs,
@@ -93,6 +102,8 @@ def build_engine(
             onnx=str(source.resolve()),
             onnx_sha256=sha256(source),
             notes=notes + [f"TensorRT warned: {warning}" for warning in warnings[:10]],
+            conditions=read_terms(model).conditions,
+            turing=turing,
         )
         report.save(record_path(draft))
         parity = check and replace(check(draft), artifact=str(engine))
@@ -105,15 +116,23 @@ def build_engine(
     return replace(report, parity=parity)
 
 
-def _true_inputs(model: ir.Model) -> list[ir.Value]:
-    """Old files also list their weights as inputs."""
-    return [value for value in model.graph.inputs if not value.is_initializer()]
+def check_engine_options(**options: Any) -> str:
+    """Refuses what can be refused without the graph. Returns the edition."""
+    if unknown := options.keys() - list(inspect.signature(build_engine).parameters)[2:]:
+        raise ExportError(f"build_engine has no option {min(unknown)!r}.")
+    edition = choose_edition(options.get("tensorrt"))
+    for axis, given in {"the batch": options.get("batch"), **(options.get("ranges") or {})}.items():
+        if given is not None:
+            parse_range(axis, given)
+    if not 0 <= (workspace := options.get("workspace_bytes") or 0) < 2**63:
+        raise ExportError(f"The workspace cannot be {workspace} bytes. Give a size from 0 up.")
+    if options.get("turing") and edition != "tensorrt-rtx":
+        raise ExportError("--turing is for tensorrt-rtx. tensorrt builds for the GPU that it sees.")
+    return edition
 
 
 def _check_distinct(model: ir.Model, source: Path, engine: Path, cache: Path | None) -> None:
-    weights = (value.const_value for value in model.graph.initializers.values())
-    taken = {Path(w.path).resolve() for w in weights if isinstance(w, ir.ExternalTensor)}
-    taken.add(source.resolve())
+    taken = {path.resolve() for path in (source, *side_files(model).values())}
     for path in filter(None, (engine, engine.name and record_path(engine), cache)):
         if Path(path).resolve() in taken:
             raise ExportError(f"{path} would be overwritten by this build. Choose another name.")

@@ -46,6 +46,8 @@ def build(job: dict[str, Any]) -> None:
     (config.set_flag if job["tf32"] else config.clear_flag)(trt.BuilderFlag.TF32)
     if job["workspace_bytes"] is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace_bytes"])
+    if job.get("turing"):
+        add_turing(trt, config)
     add_profile(builder, network, config, job["shapes"])
     cache = job["timing_cache"] and attach_timing_cache(config, Path(job["timing_cache"]))
     monitor = make_monitor(trt)  # TensorRT holds only a pointer to it.
@@ -88,6 +90,15 @@ def add_profile(builder: Any, network: Any, config: Any, shapes: dict[str, Any])
         for tensor in dynamic:
             profile.set_shape(tensor.name, *shapes[tensor.name])
         config.add_optimization_profile(profile)
+
+
+def add_turing(trt: Any, config: Any) -> None:
+    """Naming one kind of card drops the default, so all are named."""
+    kinds = [kind for name, kind in trt.ComputeCapability.__members__.items() if "SM" in name]
+    config.num_compute_capabilities = len(kinds)
+    for index, kind in enumerate(kinds):
+        if not config.set_compute_capability(kind, index):
+            raise BuildError(f"This tensorrt-rtx cannot build for {kind.name}.")
 
 
 def attach_timing_cache(config: Any, path: Path) -> Any:

@@ -6,6 +6,8 @@ from pathlib import Path
 from ..core._errors import ExportError
 from ..report import EngineReport, load_report
 
+ENGINE_ENDINGS = (".engine", ".plan", ".trt")
+
 
 def record_path(engine: Path) -> Path:
     return engine.with_name(f"{engine.name}.json")

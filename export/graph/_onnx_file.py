@@ -33,6 +33,9 @@ def load_onnx(path: PathLike) -> ir.Model:
         for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
             if value is not None and value.name and not _is_defined(value):
                 raise ExportError(f"{path} is damaged: nothing computes {value.name!r}.")
+        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+            if value.shape is not None and any(map(_is_unknown, value.shape)):
+                value.shape = ir.Shape([None if _is_unknown(n) else n for n in value.shape])
     try:
         model.graph.sort()
     except ValueError as error:
@@ -48,6 +51,12 @@ def save_onnx(model: ir.Model, path: Path) -> None:
         ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
 
 
+def side_files(model: ir.Model) -> dict[str, Path]:
+    """By the name that the model knows each under."""
+    external = (tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor))
+    return {str(tensor.location): Path(tensor.path) for tensor in external}
+
+
 def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in _tensors(model))
 
@@ -60,6 +69,11 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                     yield attribute.as_tensor()
+
+
+def _is_unknown(size: int | ir.SymbolicDim) -> bool:
+    """Some tools write -1 or "?" for every dynamic axis. Two such axes need not be equal."""
+    return size < 0 if isinstance(size, int) else size.value in ("-1", "?", "None", "")
 
 
 def _is_defined(value: ir.Value) -> bool:

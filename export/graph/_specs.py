@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ..report import TensorSpec
+from ._nodes import op_type
 
 
 def tensor_specs(values: Iterable[ir.Value]) -> list[TensorSpec]:
@@ -32,3 +33,17 @@ def precision_of(model: ir.Model) -> str:
     if ir.DataType.BFLOAT16 in types:
         return "bf16"
     return "fp16" if ir.DataType.FLOAT16 in types else "fp32"
+
+
+def input_specs(model: ir.Model) -> list[TensorSpec]:
+    """Old files also list their weights as inputs."""
+    return tensor_specs(value for value in model.graph.inputs if not value.is_initializer())
+
+
+def quantised_as(model: ir.Model) -> str:
+    """ "int8" or "fp8" if activations pass through QuantizeLinear, or else empty."""
+    for node in model.graph:
+        if op_type(node) == "QuantizeLinear":
+            types = (value.dtype for value in (*node.inputs[2:], *node.outputs) if value)
+            return "fp8" if any(t is not None and t.is_floating_point() for t in types) else "int8"
+    return ""

@@ -1,5 +1,6 @@
 """Finds a model's weights in a checkpoint, and loads all of them or none."""
 
+import fnmatch
 import os
 import re
 from collections import Counter, defaultdict
@@ -12,47 +13,83 @@ import torch
 from ..core._errors import ExportError, explained, listing
 from ..core._files import PathLike
 from ._ranks import pooled
-from ._tensors import flattened, read_tensors
+from ._tensors import open_checkpoint
 
 State = dict[str, Any]
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _COUNTERS = ("num_batches_tracked", "n_averaged")  # inference reads neither
 _AVERAGED = re.compile(r"(?<![a-zA-Z])(?:ema|swa|averaged)(?![a-z])|Ema|EMA")
+_SWAPPED = (
+    "OpenMMLab saves the averaged weights as the model's own, and the raw ones under 'ema'. "
+    "--ema takes the averaged ones."
+)
 
 
 def load_weights(
-    model: torch.nn.Module,
+    model: torch.nn.Module | torch.export.ExportedProgram,
     weights: PathLike | Sequence[PathLike],
     *,
     ema: bool = False,
     key: str | None = None,
     allow_pickle: bool = False,
+    skip: str | Sequence[str] = (),
 ) -> list[str]:
     """Loads a checkpoint strictly, wherever in it the weights lie. Returns notes for the user.
 
     Args:
-        weights: A file or a distributed checkpoint's folder. Or one file for each rank, whose
-            running statistics are pooled if they differ.
+        weights: A file, or the folder of a distributed checkpoint or of sharded safetensors.
+            Or one file for each rank, whose running statistics are pooled if they differ.
         ema: Take the averaged weights.
         key: Where the weights lie, like "teacher", if the checkpoint holds several sets.
         allow_pickle: Load a file that needs arbitrary unpickling, which can run any code.
+        skip: Entries that the model lacks, to leave out: like "head" or "*total_ops".
     """
     paths = [weights] if isinstance(weights, str | os.PathLike) else weights
     if not paths:
         raise ExportError("Name at least one checkpoint.")
+    model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+    patterns = [skip] if isinstance(skip, str) else list(skip)
     expected, states, notes = model.state_dict(), [], []
     for path in (Path(path).expanduser() for path in paths):
-        stored = flattened(read_tensors(path, allow_pickle=allow_pickle))
+        stored, fetch = open_checkpoint(path, allow_pickle)
+        stored, swapped = _without_mmlab_layout(stored, expected)
         candidates = _candidates(stored, expected)
-        prefix = _choose(candidates, path, ema, key)
-        states.append(_extract(stored, expected, prefix, candidates, path))
-        if len(candidates) > 1 or _AVERAGED.search(prefix):
+        if swapped and key is None:
+            notes.append(_SWAPPED)
+        prefix = _choose(candidates, path, ema != swapped, key)
+        state, skipped = _extract(stored, expected, prefix, candidates, path, patterns)
+        states.append(fetch(state))
+        if skipped:
+            notes.append(f"Skipped in the checkpoint: {listing(skipped, 20)}.")
+        if len(candidates) > 1 or is_averaged(prefix):
             notes.append(f"Took the weights {_place(prefix)}, of: {_places(candidates)}.")
     state, pooling_notes = pooled(states, paths)
     with explained(f"The model refuses the weights in {paths[0]}"):
         model.load_state_dict(expected | state)
     return list(dict.fromkeys(notes)) + pooling_notes
+
+
+def is_averaged(name: str) -> bool:
+    return bool(_AVERAGED.search(name))
+
+
+def _without_mmlab_layout(stored: State, expected: State) -> tuple[State, bool]:
+    """Two plain sets of weights, and whether the one named "ema" holds the raw ones."""
+    if "ema_state_dict.steps" in stored:  # mmengine
+        return {key: value for key, value in stored.items() if key != "ema_state_dict.steps"}, True
+    flat = {f"ema_{_plain(key).replace('.', '_')}" for key in expected} - set(expected)
+    copies = {
+        _parts(key)[-1]: key for key in stored if _parts(key)[-1:] and _parts(key)[-1] in flat
+    }
+    if not copies:
+        return stored, False
+    plain = {key: value for key, value in stored.items() if key not in copies.values()}  # mmcv
+    prefix, other = _candidates(plain, expected)[0], {}
+    for key in (key for key in plain if _plain(key).startswith(prefix)):
+        name = _plain(key).removeprefix(prefix)
+        other[f"ema.{name}"] = stored[copies.get(f"ema_{name.replace('.', '_')}", key)]
+    return plain | other, True
 
 
 def _parts(key: str) -> list[str]:
@@ -84,7 +121,7 @@ def _choose(candidates: list[str], path: Path, ema: bool, key: str | None) -> st
         if not chosen:
             raise ExportError(f"{path} has no such weights under {key!r}: {_places(candidates)}.")
     else:
-        chosen = [prefix for prefix in candidates if bool(_AVERAGED.search(prefix)) == ema]
+        chosen = [prefix for prefix in candidates if is_averaged(prefix) == ema]
         if ema and not chosen:
             raise ExportError(
                 f"{path} has no whole set of EMA weights, only: {_places(candidates)}. "
@@ -99,7 +136,9 @@ def _choose(candidates: list[str], path: Path, ema: bool, key: str | None) -> st
     return chosen[0]
 
 
-def _extract(stored: State, expected: State, prefix: str, others: list[str], path: Path) -> State:
+def _extract(
+    stored: State, expected: State, prefix: str, others: list[str], path: Path, skip: list[str]
+) -> tuple[State, list[str]]:
     siblings = tuple(other for other in others if other != prefix and other.startswith(prefix))
     offered = defaultdict(list)  # wrappers aside, two keys may read alike: they pair up in order
     for key in stored:
@@ -110,23 +149,41 @@ def _extract(stored: State, expected: State, prefix: str, others: list[str], pat
     # safetensors stores tied weights once.
     tied = {_identity(expected[key]): value for key, value in state.items()}
     state = {key: tied[_identity(t)] for key, t in expected.items() if _identity(t) in tied} | state
+    extra = {k: name for name, keys in offered.items() for k in keys if not k.endswith(_COUNTERS)}
+    skipped = [key for key, name in extra.items() if _matches(name, skip) or _matches(key, skip)]
     problems = {
         "missing": [key for key in expected if key not in state and not key.endswith(_COUNTERS)],
-        "unexpected": [k for keys in offered.values() for k in keys if not k.endswith(_COUNTERS)],
+        "unexpected": sorted(extra.keys() - skipped),
         "of another shape": [
             f"{key} is {list(value.shape)}, not {list(expected[key].shape)}"
             for key, value in state.items()
             if isinstance(value, torch.Tensor) and not key.endswith(("_extra_state", *_COUNTERS))
             if value.shape != expected[key].shape
         ],
+        "of another type": [
+            f"{key} is {str(value.dtype).removeprefix('torch.')}"
+            for key, value in state.items()
+            if isinstance(value, torch.Tensor) and not key.endswith(("_extra_state", *_COUNTERS))
+            if _is_quantised(value) and not _is_quantised(expected[key])
+        ],
     }
     found = [f"{len(keys)} {what} ({listing(keys)})" for what, keys in problems.items() if keys]
     if found:
-        raise ExportError(
-            f"The weights in {path} do not fit the model: {'; '.join(found)}. "
-            "Check the model's name and arguments."
-        )
-    return state
+        fix = "Check the model's name and arguments."
+        if problems["of another type"]:
+            fix = "Quantised weights mean nothing without their scales: give the float checkpoint."
+        elif len(found) == 1 and problems["unexpected"]:
+            fix += " If they are no part of it, name them with --skip-keys."
+        raise ExportError(f"The weights in {path} do not fit the model: {'; '.join(found)}. {fix}")
+    return state, skipped
+
+
+def _matches(key: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatchcase(key, p) or fnmatch.fnmatchcase(key, f"{p}.*") for p in patterns)
+
+
+def _is_quantised(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() == 1
 
 
 def _identity(value: Any) -> object:

@@ -1,8 +1,7 @@
-"""Model inputs: names, sizes as people type them, random examples and files of real data."""
+"""Model inputs: names, sizes as people type them, and random examples."""
 
 import inspect
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,13 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core._errors import ExportError, explained, listing
-from ..core._files import PathLike, existing_file
+from ..core._errors import ExportError
 from ..report import TensorSpec
-from ._tensors import read_tensors
 
 Array = torch.Tensor | np.ndarray
-Inputs = Array | Sequence[Array] | Mapping[str, Array]
+Inputs = Array | Sequence[Any] | Mapping[str, Any]
 Tensors = dict[str, torch.Tensor]
 
 MAX_ELEMENTS = 2**27  # half a GiB in fp32, before any activation
@@ -44,17 +41,21 @@ def parse_input(text: str) -> TensorSpec:
     return TensorSpec(name, dtype, [int(size) for size in sizes])
 
 
+def check_size(shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ExportError(
+            f"The input {'x'.join(map(str, shape))} has {math.prod(shape):,} values, and the "
+            f"limit is {MAX_ELEMENTS:,}. Check the sizes, or take a smaller batch."
+        )
+
+
 def random_inputs(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
     """Seeded normal values; pixels for uint8; else 0 and 1, which suit indices and masks alike."""
     generator = torch.Generator().manual_seed(0)
     tensors = []
     for spec in specs:
         shape = [int(size) for size in spec.shape]
-        if math.prod(shape) > MAX_ELEMENTS:
-            raise ExportError(
-                f"The input {'x'.join(map(str, shape))} has {math.prod(shape):,} values, and the "
-                f"limit is {MAX_ELEMENTS:,}. Check the sizes: a batch of 1 is enough."
-            )
+        check_size(shape)
         if "float" in spec.dtype:
             tensors.append(torch.randn(shape, generator=generator))
         elif spec.dtype not in _DTYPES:
@@ -74,100 +75,61 @@ def random_example(specs: Sequence[TensorSpec]) -> Inputs:
     return dict(zip(names, tensors, strict=True)) if names else tensors
 
 
-def random_for(specs: Sequence[TensorSpec], size: int | None = None) -> Inputs:
-    """Random inputs for a graph: a batch of 2, and `size` along its other dynamic axes."""
-    sized = []
+def sized(specs: Sequence[TensorSpec], size: int | None = None) -> list[TensorSpec]:
+    """A graph's inputs with a batch of 2, and `size` along their other dynamic axes."""
+    found = []
     for spec in specs:
         shape: list[int | str] = []
         for axis, given in enumerate(spec.shape):
             if (chosen := given if isinstance(given, int) else size if axis else 2) is None:
                 raise ExportError(f"The input {spec} has no fixed size. Give --input or --data.")
             shape.append(chosen)
-        sized.append(TensorSpec(spec.name, spec.dtype, shape))
-    return random_inputs(sized)
+        found.append(TensorSpec(spec.name, spec.dtype, shape))
+    return found
 
 
-def load_data(path: PathLike) -> Inputs:
-    path = existing_file(path, "data file")
-    if path.suffix.lower() not in (".npy", ".npz"):
-        return read_tensors(path, "data file")
-    with explained(f"Cannot read {path}", "It must hold plain arrays, as numpy.save writes."):
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            return dict(loaded)
+def as_specs(inputs: Any) -> list[TensorSpec]:
+    """The inputs if they are only shapes, whose values are to be made up. Otherwise empty."""
+    return [spec for spec in listed(inputs) if isinstance(spec, TensorSpec)]
+
+
+def named_arguments(model: torch.nn.Module, inputs: Inputs) -> dict[str, Any]:
+    """The inputs under their own names, or else under those of `forward`'s parameters."""
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    values, names = listed(inputs), parameters_of(model, positional=True)
+    names += [f"input_{index}" for index in range(len(names), len(values))]
+    return dict(zip(names, values, strict=False))
 
 
 def named_inputs(model: torch.nn.Module, inputs: Inputs) -> Tensors:
-    """The inputs under their own names, or else under those of `forward`'s parameters."""
-    if isinstance(inputs, Mapping):
-        tensors = {name: _tensor(value) for name, value in inputs.items()}
-    else:
-        values, names = _listed(inputs), _parameters(model, positional=True)
-        names += [f"input_{index}" for index in range(len(names), len(values))]
-        tensors = dict(zip(names, map(_tensor, values), strict=False))
+    tensors = {name: as_tensor(value) for name, value in named_arguments(model, inputs).items()}
     if not tensors:
         raise ExportError("The model needs at least one example input.")
     return tensors
 
 
-def call_arguments(model: torch.nn.Module, inputs: Tensors) -> tuple[tuple[Any, ...], Tensors]:
+def call_arguments(
+    model: torch.nn.Module, inputs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """By keyword if `forward` has a parameter for each name, and otherwise in order."""
-    in_order = list(inputs) == _parameters(model, positional=True)[: len(inputs)]
-    if not in_order and set(inputs) <= set(_parameters(model, positional=False)):
+    in_order = list(inputs) == parameters_of(model, positional=True)[: len(inputs)]
+    if not in_order and set(inputs) <= set(parameters_of(model, positional=False)):
         return (), dict(inputs)
     return tuple(inputs.values()), {}
 
 
-def matched(data: Inputs | PathLike, specs: Sequence[TensorSpec]) -> Tensors:
-    """`data` under the names, in the order and with the types of a graph's inputs."""
-    if isinstance(data, str | os.PathLike):
-        data = load_data(data)
-    names = [spec.name for spec in specs]
-    if not isinstance(data, Mapping):
-        values = _listed(data)
-    elif set(names) <= set(data):
-        values = [data[name] for name in names]
-    elif len(data) == len(names) == 1 or all(re.fullmatch(r"arr_\d+", str(key)) for key in data):
-        values = list(data.values())
-    else:
-        raise ExportError(
-            f"The data holds {listing(list(map(str, data)), 6)}, but the model's inputs are named "
-            f"{', '.join(names)}. Save the arrays under those names."
-        )
-    if len(values) != len(specs):
-        raise ExportError(
-            f"The model takes {len(specs)} inputs ({listing(names)}), not {len(values)}."
-        )
-    return {s.name: _fitted(_tensor(value), s) for s, value in zip(specs, values, strict=True)}
-
-
-def _fitted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    if tensor.ndim == len(spec.shape) - 1:  # one sample, saved without its batch axis
-        tensor = tensor[None]
-    sizes = zip(spec.shape[1:], tensor.shape[1:], strict=False)
-    if tensor.ndim != len(spec.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
-        raise ExportError(f"An input of shape {list(tensor.shape)} does not fit {spec}.")
-    if tensor.is_floating_point() != ("float" in spec.dtype):
-        raise ExportError(
-            f"An input of type {str(tensor.dtype).removeprefix('torch.')} does not fit {spec}. "
-            "Prepare the data as the model gets it."
-        )
-    return tensor if tensor.is_floating_point() else tensor.to(getattr(torch, spec.dtype))
-
-
-def _listed(inputs: Any) -> list[Any]:
+def listed(inputs: Any) -> list[Any]:
     return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
 
-def _tensor(value: Any) -> torch.Tensor:
+def as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
         value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
     if not isinstance(value, torch.Tensor):
         raise ExportError(
             f"Inputs must be tensors or numeric arrays, not {type(value).__name__}. "
-            "Fix other arguments in a small wrapper module."
+            "An example may also hold None, bools, numbers and text. Stack a list of pictures."
         )
     tensor = value.detach().to("cpu", torch.float32 if value.is_floating_point() else None)
     if tensor.numel() == 0 or tensor.isnan().any():
@@ -175,7 +137,7 @@ def _tensor(value: Any) -> torch.Tensor:
     return tensor.contiguous()
 
 
-def _parameters(model: torch.nn.Module, positional: bool) -> list[str]:
+def parameters_of(model: torch.nn.Module, positional: bool) -> list[str]:
     kinds: list[Any] = [inspect.Parameter.POSITIONAL_OR_KEYWORD]
     kinds.append(
         inspect.Parameter.POSITIONAL_ONLY if positional else inspect.Parameter.KEYWORD_ONLY
@@ -195,8 +157,22 @@ def with_batch(inputs: Tensors, batched: Sequence[str], size: int) -> Tensors:
         count = len(inputs[name])
         tensor = resized[name] = inputs[name][torch.arange(size) % count]
         repeats = tensor[count:]
+        if tensor.is_meta:
+            continue
         if tensor.is_floating_point():
             repeats *= 1 - torch.rand(repeats.shape, generator=generator) / 2
         elif tensor.ndim > 1:
             repeats.copy_(repeats.flip(-1))
     return resized
+
+
+def resized(inputs: Tensors, specs: Sequence[TensorSpec], label: str, size: int) -> Tensors:
+    """The inputs with the dynamic axis `label` cut or repeated to `size`."""
+    changed = with_batch(inputs, [s.name for s in specs if s.shape[:1] == [label]], size)
+    for spec in specs:
+        for axis in (axis for axis in range(1, len(spec.shape)) if spec.shape[axis] == label):
+            x = changed[spec.name]
+            changed[spec.name] = x.index_select(
+                axis, torch.arange(size, device=x.device) % x.shape[axis]
+            )
+    return changed

@@ -2,23 +2,58 @@
 
 import copy
 import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.ao.quantization import FakeQuantizeBase
 
 from trainops import ShardedClassifier
 from trainops.runtime._torch_private import children, named_arguments, pytree, schema_of
 
 from ..core._errors import ExportError, explained, listing
 from ..core._statistics import check_statistics
+from . import _inputs
 from ._inputs import Tensors, call_arguments
 
-Model = nn.Module | torch.export.ExportedProgram
+
+@dataclass
+class WithConstants:
+    """A model of which some arguments are fixed. It takes the others in order."""
+
+    model: nn.Module
+    arguments: list[str]
+    constants: dict[str, Any]
+
+
+Model = nn.Module | torch.export.ExportedProgram | WithConstants
+
+
+def split_constants(model: Model, inputs: Any) -> tuple[Model, Any]:
+    """Moves any None, bool, number or text among the inputs into the model."""
+    if not (isinstance(model, nn.Module) and isinstance(inputs, list | tuple | Mapping)):
+        return model, inputs
+    given = _inputs.named_arguments(_unwrapped(model), inputs)
+    constants = {n: x for n, x in given.items() if x is None or isinstance(x, int | float | str)}
+    if not constants:
+        return model, inputs
+    tensors = {name: x for name, x in given.items() if name not in constants}
+    return WithConstants(model, list(given), constants), tensors
+
+
+def user_module(model: Model) -> nn.Module | None:
+    """The module itself, which may declare its preprocessing."""
+    module = model.model if isinstance(model, WithConstants) else model
+    return _unwrapped(module) if isinstance(module, nn.Module) else None
 
 
 def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Module:
     """On the CPU, in eval mode, without DDP or torch.compile. Weights are shared if they can be."""
+    if isinstance(model, WithConstants):
+        return _bound(inference_copy(model.model, dtype), model)
     if isinstance(model, torch.export.ExportedProgram):
         _refuse_training_program(model)
         return _converted(model.module(), dtype)
@@ -33,7 +68,24 @@ def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Modul
                 parent.add_module(name, plain)
     with explained("Cannot put the model in eval mode", "For a program, pass the ExportedProgram."):
         clone.eval()
+    for module in clone.modules():
+        if isinstance(module, FakeQuantizeBase):  # eval mode does not stop its observer
+            module.disable_observer()
     return clone
+
+
+def _bound(module: nn.Module, fixed: WithConstants) -> nn.Module:
+    """A wrapper module would change the names of the layers."""
+    names = [name for name in fixed.arguments if name not in fixed.constants]
+    args, kwargs = call_arguments(module, {name: name for name in fixed.arguments})
+    original = module.forward
+
+    def forward(*tensors: torch.Tensor) -> Any:
+        values = fixed.constants | dict(zip(names, tensors, strict=True))
+        return original(*(values[name] for name in args), **{name: values[name] for name in kwargs})
+
+    module.forward = forward
+    return module
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -124,14 +176,27 @@ def named_outputs(result: Any) -> Tensors:
 def run_model(model: nn.Module, inputs: Tensors) -> Tensors:
     """The model gets copies, as it may change its inputs in place."""
     args, kwargs = call_arguments(model, {name: x.clone() for name, x in inputs.items()})
-    # Attention's fast path hides its layers, and blanks padded positions, as no export does.
+    with torch.no_grad(), plain_attention():
+        return named_outputs(model(*args, **kwargs))
+
+
+@contextmanager
+def plain_attention() -> Iterator[None]:
+    """The fast path hides its layers, and blanks padded positions, as no export does."""
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad():
-            return named_outputs(model(*args, **kwargs))
+        yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def runs(model: nn.Module, inputs: Tensors) -> bool:
+    try:
+        run_model(model, inputs)
+    except Exception:
+        return False
+    return True
 
 
 def describe(inputs: Tensors) -> str:

@@ -17,19 +17,24 @@ from ..core._errors import explained, summary
 from ..graph._marks import Mark
 from ..load._inputs import Tensors
 from ..load._memory import check_memory
-from ..load._torch_model import Model, describe, inference_copy, run_model
-from ._compare import error_of
+from ..load._torch_model import Model, describe, inference_copy, run_model, runs
+from ._paths import other_paths
+from ._yardstick import Yardstick
 
 _SIGNIFICANT_BITS = {"tf32": 11, "fp16": 11, "bf16": 8}
 _BITS_BESIDE_FP32 = 22  # stands in for fp32 where the reference itself is fp32
+_SHAKEN_BITS = 2  # coarser, so that what rounding can tip over, some look does tip
 
 Observer = Callable[[str, int, torch.Tensor], None]  # module, number of its call, result
 
 
 class Reference:
+    shakes_each_step = True
+
     def __init__(self, model: Model, precision: str, example: Tensors) -> None:
         check_memory(model, example)
         self.notes: list[str] = []
+        self._model = model
         self._is_program = isinstance(model, torch.export.ExportedProgram)
         self.dtype, self.module = torch.float32, inference_copy(model)
         self._bits = _SIGNIFICANT_BITS.get(precision)
@@ -47,46 +52,68 @@ class Reference:
             for weight in self._rough.parameters():
                 weight.data = _rounded(weight.data, self._bits)
 
-    def outputs(self, inputs: Tensors) -> dict[str, np.ndarray]:
+    def results(self, inputs: Tensors) -> dict[str, np.ndarray]:
         with explained(f"The model fails on the input {describe(inputs)}"):
             return _arrays(run_model(self.module, _as(inputs, self.dtype)))
 
     def runs(self, inputs: Tensors) -> bool:
-        try:
-            run_model(self._rough, inputs)
-        except Exception:
-            return False
-        return True
+        return runs(self._rough, inputs)
 
-    def rough_outputs(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        """What PyTorch computes at the artifact's precision."""
-        with self._rounding():
+    def rough_results(self, inputs: Tensors, look: int) -> dict[str, np.ndarray]:
+        """What PyTorch computes at the artifact's precision. Later looks round at random."""
+        bits = (self._bits or 24) - _SHAKEN_BITS
+        with _Rounding(bits, torch.Generator().manual_seed(look)) if look else self._rounding():
             return _arrays(run_model(self._rough, inputs))
 
-    def layers(
-        self, inputs: Tensors, marks: Sequence[Mark]
-    ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-        """By marked value: the reference, and PyTorch's own error against it."""
-        values = {(mark.module, mark.call): mark.value for mark in marks}
-        modules = {mark.module for mark in marks}
+    def other_paths(self, inputs_at: Callable[[int], Tensors], sizes: list[int]) -> list[int]:
+        if self._is_program:  # which has one path
+            return []
+        return other_paths(inference_copy(self._model).to("meta"), inputs_at, sizes)
+
+    def layers(self, inputs: Tensors, marks: Sequence[Mark]) -> dict[str, np.ndarray]:
+        """What each marked value should hold."""
         expected: dict[str, np.ndarray] = {}
-        own_errors: dict[str, float] = {}
 
-        def keep(module: str, call: int, result: torch.Tensor) -> None:
-            if (module, call) in values:  # fp32 halves the memory, far below any tolerance
-                expected[values[module, call]] = result.to(torch.float32, copy=True).numpy()
+        def keep(mark: Mark, result: torch.Tensor) -> None:
+            # fp32 halves the memory, far below any tolerance
+            expected[mark.value] = result.to(torch.float32, copy=True).numpy()
 
-        def measure(module: str, call: int, result: torch.Tensor) -> None:
-            if (value := values.get((module, call))) in expected:
-                own_errors[value] = error_of(result.numpy(), expected[value])
-
-        calls = self._observe(self.module, _as(inputs, self.dtype), modules, keep)
-        with self._rounding():
-            self._observe(self._rough, inputs, modules, measure)
+        calls = self._observe_marks(self.module, _as(inputs, self.dtype), marks, keep)
         # Tracing drops unused calls, which would shift the numbers of the others.
         sure = [mark.value for mark in marks if calls[mark.module] == mark.calls]
-        sure = [value for value in sure if np.isfinite(own_errors.get(value, np.inf))]
-        return {value: expected[value] for value in sure}, own_errors
+        return {value: expected[value] for value in sure if value in expected}
+
+    def own_errors(
+        self, inputs: Tensors, marks: Sequence[Mark], expected: dict[str, np.ndarray]
+    ) -> tuple[dict[str, Yardstick], dict[str, float]]:
+        """By marked value: a yardstick that knows PyTorch's own error, and the largest of that."""
+        yardsticks, largest = {}, {}
+
+        def measure(mark: Mark, result: torch.Tensor) -> None:
+            if (wanted := expected.get(mark.value)) is not None:
+                channels = [-1] if wanted.ndim == 3 else []  # a transformer's come last
+                yardsticks[mark.value] = Yardstick(wanted, fine=False, axes=[1, *channels])
+                largest[mark.value] = yardsticks[mark.value].add_noise(result.numpy())
+                yardsticks[mark.value].level_noise()
+
+        with self._rounding():
+            self._observe_marks(self._rough, inputs, marks, measure)
+        return yardsticks, largest
+
+    def _observe_marks(
+        self,
+        model: nn.Module,
+        inputs: Tensors,
+        marks: Sequence[Mark],
+        observer: Callable[[Mark, torch.Tensor], None],
+    ) -> Counter[str]:
+        by_call = {(mark.module, mark.call): mark for mark in marks}
+
+        def observe(module: str, call: int, result: torch.Tensor) -> None:
+            if mark := by_call.get((module, call)):
+                observer(mark, result)
+
+        return self._observe(model, inputs, {mark.module for mark in marks}, observe)
 
     def each_layer(self, inputs: Tensors, observer: Observer) -> Counter[str]:
         modules = {name for name, _ in self.module.named_modules() if name}
@@ -144,9 +171,9 @@ class _Rounding(TorchDispatchMode):
 
     supports_higher_order_operators = True  # torch.cond counts as one operator
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, generator: torch.Generator | None = None) -> None:
         super().__init__()
-        self.bits = bits
+        self.bits, self.generator = bits, generator
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -154,15 +181,21 @@ class _Rounding(TorchDispatchMode):
             return result
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, torch.Tensor) and first.dtype == torch.float32:
-            first.copy_(_rounded(first, self.bits))
+            first.copy_(_rounded(first, self.bits, self.generator))
         return result
 
 
-def _rounded(tensor: torch.Tensor, bits: int) -> torch.Tensor:
+def _rounded(
+    tensor: torch.Tensor, bits: int, generator: torch.Generator | None = None
+) -> torch.Tensor:
+    """To the nearest, or with a generator up or down at random. Exact values stay."""
     if tensor.dtype != torch.float32:
         return tensor
     dropped = 1 << (24 - bits)
-    return ((tensor.view(torch.int32) + dropped // 2) & -dropped).view(torch.float32)
+    push: torch.Tensor | int = dropped // 2
+    if generator is not None:
+        push = torch.randint(dropped, tensor.shape, generator=generator, dtype=torch.int32)
+    return ((tensor.view(torch.int32) + push) & -dropped).view(torch.float32)
 
 
 def _as(inputs: Tensors, dtype: torch.dtype) -> Tensors:

@@ -13,6 +13,7 @@ from ._simplify import finish
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 HEADROOM = 2  # other inputs than the measured ones will reach further
 _FP32 = ir.DataType.FLOAT
+_NO_BF16_IN_TENSORRT = ("HardSwish", "Mish", "Celu", "ConvTranspose", "LpNormalization")
 _KEEPS_TINY = ("Expand", "Reshape", "Squeeze", "Unsqueeze", "Sqrt", "Pow", "Reciprocal")
 
 
@@ -106,6 +107,8 @@ class _Converter:
     def _obstacle(self, node: ir.Node, inputs: dict[int, ir.Value]) -> str:
         if not inputs:
             return f"it has no {self.precision} form"
+        if self.precision == "bf16" and node.op_type in _NO_BF16_IN_TENSORRT:
+            return "TensorRT has no bf16 form of it"
         for value in (*inputs.values(), *node.outputs):
             if reason := self._overflow(value):
                 return reason

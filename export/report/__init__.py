@@ -8,20 +8,27 @@ from ._engine import EngineReport
 from ._export import ExportReport, KeptInFp32
 from ._fold import BatchNormFate, FoldReport, MergedBranches
 from ._parity import ParityReport
-from ._types import Comparison, TensorSpec
+from ._profile import ArtifactProfile, LayerTime, ProfileReport, Timing
+from ._types import Accuracy, Comparison, Condition, TensorSpec
 
 __all__ = [
+    "Accuracy",
+    "ArtifactProfile",
     "BatchNormFate",
     "Comparison",
+    "Condition",
     "EngineReport",
     "ExportReport",
     "FoldReport",
     "KeptInFp32",
+    "LayerTime",
     "MergedBranches",
     "ParityError",
     "ParityReport",
+    "ProfileReport",
     "Report",
     "TensorSpec",
+    "Timing",
     "load_report",
     "report_format",
 ]

@@ -27,11 +27,14 @@ class Report:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
     def to_html(self) -> str:
-        return page(getattr(self, "path", None) or getattr(self, "artifact", ""), self._sections())
+        return page(self._subject(), self._sections())
 
     def save(self, path: PathLike) -> None:
         """Writes JSON or a self-contained HTML page, by the path's ending."""
         write_text(path, self.to_json() if report_format(path) == "json" else self.to_html())
+
+    def _subject(self) -> str:
+        return getattr(self, "path", None) or getattr(self, "artifact", "")
 
     def _sections(self) -> list[Section]:
         raise TypeError(f"{type(self).__name__} has no layout")

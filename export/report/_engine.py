@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ._base import Report
 from ._parity import ParityReport
 from ._sections import TONES, Row, Section
-from ._types import TensorSpec
+from ._types import Condition, TensorSpec
 
 
 @dataclass(repr=False)
@@ -26,6 +26,8 @@ class EngineReport(Report):
     onnx_sha256: str
     parity: ParityReport | None = None
     notes: list[str] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)  # those of the ONNX file
+    turing: bool = False
 
     @property
     def status(self) -> str:
@@ -37,6 +39,12 @@ class EngineReport(Report):
 
     def facts(self) -> dict[str, str]:
         ranges = (f"{axis} {':'.join(map(str, sizes))}" for axis, sizes in self.profile.items())
+        cards = "Turing and later" if self.turing else "Ampere and later; --turing adds Turing"
+        rules = " and ".join(map(str, self.conditions))
+        more = {
+            "Cards": cards if self.tensorrt == "tensorrt-rtx" else "",
+            "Right only where": rules,
+        }
         return {
             "Engine": f"{self.path} ({self.bytes / 2**20:,.2f} MiB): {self.status}",
             "Built by": f"{self.tensorrt} {self.tensorrt_version}",
@@ -44,7 +52,7 @@ class EngineReport(Report):
             "Inputs": ", ".join(map(str, self.inputs)),
             "Profile": ", ".join(ranges) or "fixed shapes",
             "Plugins": ", ".join(self.plugins) or "none",
-        }
+        } | {name: fact for name, fact in more.items() if fact}
 
     def _sections(self) -> list[Section]:
         facts = self.facts()

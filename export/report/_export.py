@@ -6,7 +6,7 @@ from ._base import Report
 from ._engine import EngineReport
 from ._fold import FoldReport
 from ._parity import ParityReport
-from ._sections import Row, Section, count_text
+from ._sections import Row, Section, count_text, size_text
 from ._types import TensorSpec
 
 
@@ -28,6 +28,9 @@ class ExportReport(Report):
     parity: ParityReport | None = None
     engine: EngineReport | None = None
     notes: list[str] = field(default_factory=list)
+    captured_by: str = "torch.export"  # or "torch.jit.trace" or "torch.jit.script"
+    bytes: int | None = None  # of the file, with its side file
+    triton: str | None = None  # the model's folder in the repository
 
     @property
     def passed(self) -> bool:
@@ -37,8 +40,10 @@ class ExportReport(Report):
 
     def _sections(self) -> list[Section]:
         interface = " -> ".join(", ".join(map(str, side)) for side in (self.inputs, self.outputs))
-        found = [Section("Export", f"{self.path}, {self.precision}: {interface}", notes=self.notes)]
-        found += self.folding._own_sections()
+        size = "" if self.bytes is None else f", {size_text(self.bytes)}"
+        summary = f"{self.path}, {self.precision}{size}, by {self.captured_by}: {interface}"
+        found = [Section("Export", summary, notes=self.notes)]
+        found += self.folding._own_sections("" if self.precision == "fp32" else " in fp32")
         if self.precision != "fp32":
             rows = [Row([node.name, node.op, node.reason], "warn") for node in self.kept_in_fp32]
             summary = f"{self.precision}, with {count_text(len(rows), 'node')} kept in fp32"
@@ -46,4 +51,5 @@ class ExportReport(Report):
         found += (
             self.parity._sections() if self.parity else [Section("Parity", "not checked", "warn")]
         )
-        return found + (self.engine._sections() if self.engine else [])
+        found += self.engine._sections() if self.engine else []
+        return found + ([Section("Triton", self.triton)] if self.triton else [])

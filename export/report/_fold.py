@@ -51,7 +51,7 @@ class FoldReport(Report):
     def _sections(self) -> list[Section]:
         return self._own_sections() + (self.parity._sections() if self.parity else [])
 
-    def _own_sections(self) -> list[Section]:
+    def _own_sections(self, counted_as: str = "") -> list[Section]:
         counts = Counter(fate.action for fate in self.batch_norms)
         summary = f"{counts['folded']} folded, {counts['kept']} kept"
         if counts["plugin"]:
@@ -63,7 +63,7 @@ class FoldReport(Report):
             detail = f"into {', '.join(fate.into)}" if fate.into else fate.reason
             cells = [name, fate.action, detail + _copied(fate.copied_bytes)]
             rows.append(Row(cells, "warn" if fate.action == "kept" else ""))
-        summary += f"; weights {before} -> {after}"
+        summary += f"; weights {before} -> {after}{counted_as}"
         found = [
             Section("Batch norms", summary, "", ["Layer", "Result", "Detail"], rows, self.notes)
         ]

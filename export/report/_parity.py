@@ -5,7 +5,7 @@ from typing import Literal
 
 from ._base import Report
 from ._sections import TONES, Row, Section, count_text
-from ._types import Comparison
+from ._types import Accuracy, Comparison, Condition
 
 Status = Literal["passed", "failed", "not run", "built, not run"]
 
@@ -23,6 +23,9 @@ class ParityReport(Report):
     layers: list[Comparison] = field(default_factory=list)
     first_divergence: str | None = None  # a layer, or an output if every layer agrees
     notes: list[str] = field(default_factory=list)
+    data: str = ""  # what it was, and how it was prepared
+    accuracy: Accuracy | None = None
+    conditions: list[Condition] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -34,9 +37,19 @@ class ParityReport(Report):
             summary += f" in {self.precision}, against {self.reference}"
             summary += f", on {count_text(self.samples, 'sample')} ({'; '.join(self.input_shapes)})"
         tone = TONES.get(self.status, "warn")
-        columns = ["Output", "Error", "Tolerance", "Result", "Top-1 agreement"]
-        rows = [_row(output, _percent(output.top1_agreement)) for output in self.outputs]
+        columns = ["Output", "Error", "Tolerance", "Result", "Top-1 agreement", "Worst cosine"]
+        rows = [
+            _row(output, _percent(output.top1_agreement), _cosine(output.worst_cosine))
+            for output in self.outputs
+        ]
         found = [Section("Parity", summary, tone, columns, rows, self.notes, rank=0)]
+        if self.conditions:
+            rules = " and ".join(map(str, self.conditions))
+            found.append(Section("Sizes", f"the file is right only where {rules}", "warn"))
+        if self.data:
+            found.append(Section("Data", self.data))
+        if self.accuracy:
+            found.append(_accuracy(self.accuracy))
         if not self.layers:
             return found
         columns = ["Layer", "Error", "Tolerance", "Result", "Folded into it"]
@@ -52,11 +65,24 @@ class ParityReport(Report):
         return [*found, layers, Section("All layers", "", "", columns, rows, detail=True, rank=0)]
 
 
-def _row(result: Comparison, last: str) -> Row:
+def _row(result: Comparison, *more: str) -> Row:
     error = result.problem if result.error is None else f"{result.error:.1e}"
     verdict, tone = ("ok", "") if result.passed else ("differs", "bad")
-    return Row([result.name, error, f"{result.tolerance:.1e}", verdict, last], tone)
+    return Row([result.name, error, f"{result.tolerance:.1e}", verdict, *more], tone)
 
 
 def _percent(share: float | None) -> str:
     return "" if share is None else f"{share:.2%}"
+
+
+def _cosine(cosine: float | None) -> str:
+    return "" if cosine is None else f"{cosine:.6f}"
+
+
+def _accuracy(found: Accuracy) -> Section:
+    rows = [
+        Row(["Top-1", _percent(found.model_top1), _percent(found.artifact_top1)]),
+        Row(["Top-5", _percent(found.model_top5), _percent(found.artifact_top5)]),
+    ]
+    summary = f"of {found.output}, on {count_text(found.samples, 'labelled sample')}"
+    return Section("Accuracy", summary, "", ["Figure", "Model", "Artifact"], rows, rank=0)

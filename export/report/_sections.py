@@ -14,6 +14,13 @@ class Row:
 
 
 @dataclass
+class Bar:
+    label: str
+    value: float
+    text: str
+
+
+@dataclass
 class Section:
     title: str
     summary: str
@@ -24,6 +31,7 @@ class Section:
     plotted: list[Comparison] = field(default_factory=list)
     detail: bool = False  # left out of the terminal, and folded away on the page
     rank: int = 1  # the page puts the verdict before the long lists
+    bars: list[Bar] = field(default_factory=list)  # drawn on the page only
 
     def __post_init__(self) -> None:
         used = [i for i in range(len(self.columns)) if any(row.cells[i] for row in self.rows)]

@@ -17,7 +17,7 @@ class TensorSpec:
 class Comparison:
     """One output or layer against the reference.
 
-    `error` is the largest difference over the reference's largest magnitude; for integers, the
+    `error` is the largest difference over the magnitude of the values around it; for integers, the
     share of values that differ. It is None where `problem` says why there is no number.
     """
 
@@ -27,7 +27,31 @@ class Comparison:
     problem: str = ""
     top1_agreement: float | None = None
     folded: list[str] = field(default_factory=list)  # batch norms folded into this layer
+    worst_cosine: float | None = None  # of any sample, in an output of (samples, features)
 
     @property
     def passed(self) -> bool:
         return self.error is not None and self.error <= self.tolerance
+
+
+@dataclass
+class Condition:
+    """A rule on the dynamic axes, in Python's notation. Where it is broken, the file is wrong."""
+
+    rule: str
+    place: str = ""  # in the model's code
+
+    def __str__(self) -> str:
+        return f"{self.rule} (from {self.place})" if self.place else self.rule
+
+
+@dataclass
+class Accuracy:
+    """Shares of the labelled samples, from 0 to 1."""
+
+    output: str
+    samples: int
+    model_top1: float
+    artifact_top1: float
+    model_top5: float
+    artifact_top5: float

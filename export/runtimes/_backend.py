@@ -28,6 +28,7 @@ class Backend(ABC):
     inputs: list[TensorSpec]
     outputs: list[str]
     precision: str  # the coarsest arithmetic in use: fp32, tf32, fp16 or bf16
+    quantised: str = ""  # int8 or fp8, if it has Q/DQ nodes; `precision` is then that of the rest
     graph: ir.Model | None = None  # its marks name the layers to compare
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # limits of named axes
     notes: list[str] = field(default_factory=list)
@@ -37,10 +38,10 @@ class Backend(ABC):
         """Outputs by name. Floating-point feeds arrive as float32, whatever the artifact takes."""
 
     @abstractmethod
-    def layer_errors(self, feeds: Arrays, references: Arrays) -> dict[str, float]:
-        """For values of `graph` by name: the largest absolute difference from the reference.
+    def layer_results(self, feeds: Arrays, references: Arrays) -> Mapping[str, np.ndarray | float]:
+        """For values of `graph`: the value, or its largest difference from the reference.
 
-        Infinite where the value has another shape, or is not finite where the reference is.
+        That is infinite where the value has another shape, or is not finite where the reference is.
         """
 
     def replay(self, model: Model, batch: Tensors, limit_for: LimitFor) -> list[Comparison]:

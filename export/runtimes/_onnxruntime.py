@@ -1,6 +1,5 @@
 """Runs ONNX graphs with ONNX Runtime on the CPU."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import onnxruntime
 from onnx_ir.passes import common as passes
 
 from ..core._errors import explained
+from ..core._files import scratch_folder
 from ..graph._nodes import (
     add_initializer,
     append_after,
@@ -20,9 +20,9 @@ from ..graph._nodes import (
     set_attributes,
 )
 from ..graph._onnx_file import load_onnx, save_onnx
-from ..graph._specs import precision_of, tensor_specs
+from ..graph._specs import input_specs, precision_of
 from ..passes.plugins._batch_norm import replace_plugins
-from ._backend import Arrays, Backend, largest_difference
+from ._backend import Arrays, Backend
 
 _BF16, _FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
@@ -34,7 +34,7 @@ class OnnxRuntime(Backend):
     def __init__(self, path: Path) -> None:
         graph = load_onnx(path)
         super().__init__(
-            inputs=tensor_specs([v for v in graph.graph.inputs if not v.is_initializer()]),
+            inputs=input_specs(graph),
             outputs=[value.name or "" for value in graph.graph.outputs],
             precision=precision_of(graph),
             graph=graph,
@@ -62,16 +62,17 @@ class OnnxRuntime(Backend):
         return cpu_session(path, self.optimised)
 
     def session_for(self, model: ir.Model) -> Any:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with scratch_folder() as folder:
             save_onnx(model, Path(folder, self.path.name))
             return self.session(Path(folder, self.path.name))
 
     def run(self, feeds: Arrays) -> Arrays:
         return run_session(self._session, feeds)
 
-    def layer_errors(self, feeds: Arrays, references: Arrays) -> dict[str, float]:
-        results = run_session(self.session_for(with_outputs(self.graph, list(references))), feeds)
-        return {name: largest_difference(results[name], references[name]) for name in references}
+    def layer_results(self, feeds: Arrays, references: Arrays) -> Arrays:
+        if not references:
+            return {}
+        return run_session(self.session_for(with_outputs(self.graph, list(references))), feeds)
 
 
 def cpu_session(path: Path, optimised: bool) -> Any:
@@ -85,12 +86,16 @@ def cpu_session(path: Path, optimised: bool) -> Any:
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def run_session(session: Any, feeds: Arrays) -> dict[str, np.ndarray]:
+def typed_feeds(session: Any, feeds: Arrays) -> dict[str, np.ndarray]:
     types = {"tensor(float16)": np.float16, "tensor(double)": np.float64}
-    converted = {
+    return {
         spec.name: feeds[spec.name].astype(types.get(spec.type, feeds[spec.name].dtype), copy=False)
         for spec in session.get_inputs()
     }
+
+
+def run_session(session: Any, feeds: Arrays) -> dict[str, np.ndarray]:
+    converted = typed_feeds(session, feeds)
     names = [spec.name for spec in session.get_outputs()]
     shapes = ", ".join("x".join(map(str, array.shape)) for array in feeds.values())
     with explained(f"ONNX Runtime fails on the input {shapes}"):

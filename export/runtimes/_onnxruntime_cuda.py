@@ -24,11 +24,6 @@ _NEEDS = (
 
 class OnnxRuntimeCuda(OnnxRuntime):
     def prepare(self) -> bool:
-        if _CUDA not in onnxruntime.get_available_providers():
-            raise ExportError(
-                "This ONNX Runtime has no CUDA provider. Run "
-                "`pip uninstall onnxruntime && pip install --force-reinstall onnxruntime-gpu`."
-            )
         replace_plugins(self.graph)
         self.notes.append("TF32 was off. ONNX Runtime's default is on: serve with use_tf32=0.")
         return True
@@ -51,14 +46,23 @@ class OnnxRuntimeCuda(OnnxRuntime):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if not self.optimised:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        provider = _CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
-        with contextlib.redirect_stdout(io.StringIO()):
-            onnxruntime.preload_dlls()
-        with explained(f"The CUDA provider cannot load {path.name}", _NEEDS):
-            session = onnxruntime.InferenceSession(path, options, [provider], enable_fallback=0)
-        if _CUDA not in session.get_providers():
-            raise ExportError(f"The CUDA provider did not start. {_NEEDS}")
-        return session
+        return cuda_session(path, options)
+
+
+def cuda_session(path: Path, options: Any) -> Any:
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise ExportError(
+            "This ONNX Runtime has no CUDA provider. Run "
+            "`pip uninstall onnxruntime && pip install --force-reinstall onnxruntime-gpu`."
+        )
+    provider = _CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+    with contextlib.redirect_stdout(io.StringIO()):
+        onnxruntime.preload_dlls()
+    with explained(f"The CUDA provider cannot load {path.name}", _NEEDS):
+        session = onnxruntime.InferenceSession(path, options, [provider], enable_fallback=0)
+    if _CUDA not in session.get_providers():
+        raise ExportError(f"The CUDA provider did not start. {_NEEDS}")
+    return session
 
 
 def _data_nodes_on_cpu(session: Any, model: ir.Model) -> list[str]:

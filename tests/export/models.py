@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
+from PIL import Image
 from torch import nn
 
 
@@ -69,3 +70,15 @@ def assert_computes(path, model, x, tolerance=1e-5):
     (actual,) = run_file(path, x)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def write_classes(folder, names, each):
+    """Pictures of noise in mixed sizes. Each class has a colour of its own."""
+    random = np.random.default_rng(0)
+    for name in names:
+        (folder / name).mkdir(parents=True)
+        colour = random.integers(0, 200, 3)
+        for index in range(each):
+            pixels = colour + random.integers(0, 56, (*random.integers(12, 30, 2), 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index}.png")
+    return folder

@@ -107,7 +107,12 @@ def test_nothing_is_broadcast(plugin, inputs, message):
 @pytest.mark.skipif(not installed("cuda"), reason="needs cuda-bindings")
 @pytest.mark.parametrize(
     ("type_", "activation", "architecture"),
-    [("FLOAT", LEAKY_RELU, "sm_75"), ("HALF", RELU, "sm_75"), ("BF16", SILU, "sm_90")],
+    [
+        ("FLOAT", LEAKY_RELU, "sm_75"),
+        ("HALF", RELU, "sm_75"),
+        ("BF16", SILU, "sm_90"),
+        ("BF16", RELU, "sm_75"),
+    ],
 )
 def test_every_kernel_compiles(type_, activation, architecture):
     x = type_, (2, 8)

@@ -119,6 +119,18 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def size_guards(example: Any) -> list[tuple[str, str, int]]:
+    """What torch.export assumed of the sizes, given an input's fake value: rule, file and line."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    found = []
+    for guard in getattr(getattr(example.fake_mode, "shape_env", None), "guards", ()):
+        frame = guard.sloc.framework_loc
+        place = getattr(frame, "filename", ""), getattr(frame, "lineno", 0)
+        found.append((PythonPrinter().doprint(guard.expr), *place))
+    return found
+
+
 # Ops and tensors
 
 

@@ -20,7 +20,14 @@ struct BFloat {
   unsigned short bits;
 
   BFloat() = default;
-  __device__ BFloat(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  __device__ BFloat(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else  // Turing has no such instruction. This rounds to the nearest even, as it does.
+    const unsigned all = __float_as_uint(value);
+    bits = value != value ? 0x7fff : (all + 0x7fff + ((all >> 16) & 1)) >> 16;
+#endif
+  }
   __device__ operator float() const { return __uint_as_float(unsigned{bits} << 16); }
 };
 

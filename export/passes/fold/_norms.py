@@ -87,6 +87,8 @@ def _is_per_channel(operand: ir.Value, shape: ir.Shape) -> bool:
 def _batch_norm_affine(node: ir.Node) -> Affine:
     if uses_batch_statistics(node):
         raise Inexact(f"{layer_name(node)} uses the batch's own statistics")
+    if not attribute(node, "spatial", 1):
+        raise Inexact("with spatial=0 it has statistics for each position, not for each channel")
     arrays = [a for a in map(constant, node.inputs[1:]) if a is not None and a.ndim == 1]
     if len(arrays) != 4:
         raise Inexact("its parameters are not constant vectors")

@@ -40,7 +40,7 @@ class TensorRT(Backend):
         outputs = self.engine(**feeds)
         return {n: (x.float() if x.is_floating_point() else x).numpy() for n, x in outputs.items()}
 
-    def layer_errors(self, feeds: Arrays, references: Arrays) -> dict[str, float]:
+    def layer_results(self, feeds: Arrays, references: Arrays) -> dict[str, float]:
         graph, record = self.graph, self.engine.record
         assert graph is not None and record is not None
         probes = {reference_name(name): array for name, array in references.items()}
@@ -81,5 +81,6 @@ def build_probed_engine(
         tf32=record.tf32,
         workspace_bytes=record.workspace_bytes,
         tensorrt=record.tensorrt,
+        turing=record.turing,
     )
     return probed

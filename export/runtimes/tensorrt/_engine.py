@@ -1,5 +1,10 @@
 """Runs an engine through Polygraphy, NVIDIA's runner."""
 
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -11,6 +16,7 @@ from ...core._errors import ExportError, explained
 from ...core._files import PathLike, existing_file
 from ...engine._editions import choose_edition, import_edition
 from ...engine._record import read_record
+from ...graph._terms import axis_sizes, broken
 from ...report import EngineReport, TensorSpec
 from .._standalone_plugin import TORCH_TYPES
 from ._feeds import prepare_feeds
@@ -26,29 +32,48 @@ class Engine:
     def __init__(self, path: PathLike) -> None:
         path = existing_file(path, "engine")
         self.record = read_record(path)
-        edition = choose_edition(self.record.tensorrt if self.record else None)
+        self._edition = edition = choose_edition(self.record.tensorrt if self.record else None)
         engine = deserialize(import_edition(edition), path, self.record)
         if self.record and any(plugin.name in self.record.plugins for plugin in PLUGINS):
             with explained(f"{path} cannot run its plugins"):
                 libraries()
         self.inputs, self.profile = _inputs_and_profile(engine, self.record)
         self.output_names = _tensor_names(engine, "OUTPUT")
+        self._device = torch.cuda.current_device() if torch.cuda.is_available() else -1
         self._runner = _runner_class(edition)(engine)
-        with explained_by_log(f"{path} cannot be prepared to run"):
+        with explained_by_log(f"{path} cannot be prepared to run"), self._on_own_device():
+            load_cuda_runtime()
             self._runner.activate()
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, torch.Tensor]:
         """Takes tensors or arrays, in order or by name. Returns the outputs by name, on the CPU."""
-        feeds = prepare_feeds(inputs, named_inputs, self.inputs, self.profile)
-        if any(tensor.is_cuda for tensor in feeds.values()):
-            torch.cuda.current_stream().synchronize()  # The runner has a stream of its own.
-        with explained_by_log("The engine failed"):
-            outputs = self._runner.infer(feeds)
+        outputs = self._infer(self._prepared(inputs, named_inputs))
         return {name: outputs[name].clone() for name in self.output_names}  # It reuses its buffers.
 
     def close(self) -> None:
         if self._runner.is_active:
-            self._runner.deactivate()
+            with self._on_own_device():
+                self._runner.deactivate()
+
+    def _prepared(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        with self._on_own_device():
+            feeds = prepare_feeds(inputs, named, self.inputs, self.profile)
+        sizes = axis_sizes(self.inputs, feeds)
+        for condition in broken(self.record.conditions if self.record else [], sizes):
+            raise ExportError(f"The engine is right only where {condition}, and not at {sizes}.")
+        return feeds
+
+    def _infer(self, feeds: dict[str, torch.Tensor], **options: Any) -> dict[str, torch.Tensor]:
+        with self._on_own_device(), explained_by_log("The engine failed"):
+            if any(tensor.is_cuda for tensor in feeds.values()):
+                torch.cuda.current_stream().synchronize()  # The runner has a stream of its own.
+            return self._runner.infer(feeds, **options)
+
+    @contextmanager
+    def _on_own_device(self) -> Iterator[None]:
+        """The runner keeps its buffers, and those made in inference mode could never change."""
+        with torch.cuda.device(self._device), torch.inference_mode(False):
+            yield
 
     def __enter__(self) -> Self:
         return self
@@ -65,6 +90,23 @@ def _runner_class(edition: str) -> Any:
         config.USE_TENSORRT_RTX = edition == "tensorrt-rtx"
         from polygraphy.backend.trt import TrtRunner
     return TrtRunner
+
+
+def load_cuda_runtime() -> None:
+    """Polygraphy looks on LD_LIBRARY_PATH, but not where the wheels of CUDA 13 put the library."""
+    from polygraphy import cuda
+
+    wheels = importlib.util.find_spec("nvidia")
+    roots = map(Path, (wheels and wheels.submodule_search_locations) or ())
+    folders = [str(file.parent) for root in roots for file in root.glob("*/lib/libcudart.so*")]
+    before = os.environ.get("LD_LIBRARY_PATH", "")
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [before, *folders]))
+    try:
+        cuda.wrapper()
+    finally:
+        os.environ["LD_LIBRARY_PATH"] = before
+        if not before:
+            del os.environ["LD_LIBRARY_PATH"]
 
 
 def _tensor_names(engine: Any, mode: str) -> list[str]:

@@ -44,9 +44,15 @@ def _prepare(given: Any, spec: TensorSpec, profile: Mapping[str, Sequence[int]])
             f"The input {spec.name!r} holds {tensor.dtype} values that do not fit the engine's "
             f"{spec.dtype}. Convert it yourself, if that is meant."
         )
-    return (
-        converted.clone() if converted.is_cuda and converted.data_ptr() % _ALIGNMENT else converted
-    )
+    # torch ignores the stride of an axis of size 1, as in batch[:, 0]. The runner does not.
+    strides = torch.empty_like(
+        converted, device="meta", memory_format=torch.contiguous_format
+    ).stride()
+    is_aligned = not (converted.is_cuda and converted.data_ptr() % _ALIGNMENT)
+    is_plain = is_aligned and converted.stride() == strides and not converted.storage_offset()
+    if is_plain and not converted.is_inference():
+        return converted
+    return converted.clone(memory_format=torch.contiguous_format)
 
 
 def _from_numpy(given: Any) -> torch.Tensor:

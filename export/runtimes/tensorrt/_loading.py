@@ -64,6 +64,8 @@ def _diagnose(trt: Any, path: Path, plan: bytes, record: EngineReport | None) ->
             f"`pip install {record.tensorrt}=={record.tensorrt_version}`."
         )
     needs = "an RTX card" if record.tensorrt == "tensorrt-rtx" else "the kind of GPU that built it"
+    if record.tensorrt == "tensorrt-rtx" and not record.turing:
+        needs += " from Ampere on (for Turing, build with --turing)"
     return CannotRunHere(
         f"{path.name} is intact, but {record.tensorrt} cannot load it on this machine. "
         f"It needs {needs}, a recent driver and enough free memory.{_log()}"

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 import trainops_export
-from tests.export.models import assert_computes, operators, small_net
+from tests.export.models import assert_computes, operators, small_net, write_classes
 from trainops_export.cli import app
 
 NET = "tests.export.models:small_net"
@@ -96,6 +97,11 @@ def test_failed_parity_is_exit_1_with_a_report_and_the_old_file(tmp_path):
         (f"export {NET} --input 1x3x8x8 --report r.txt", "must end in .json or .html"),
         (f"export {NET} --input 1x3x8x8 --report net.onnx/r.json", "Cannot write"),
         (f"export {NET} --input 1x3x8x8 --precision int4", "--precision"),
+        (f"export {NET} --input 1x3x8x8 --engine e --batch 8:4:1", "MIN <= OPT <= MAX"),
+        (f"export {NET} --input 1x3x8x8 --engine e --report e.json", "Two outputs"),
+        (f"export {NET} --input 1x3x8x8 --engine net.onnx", "Two outputs"),
+        (f"export {NET} --input 1x3x8x8 --mean 0.5", "need a folder"),
+        ("export net.onnx --allow-pickle", "net.onnx is an input"),
         ("fold absent.onnx", "absent.onnx does not exist"),
     ],
 )
@@ -114,3 +120,36 @@ def test_help_loads_neither_torch_nor_a_runtime():
 
 def test_no_module_shadows_a_public_name():
     assert all(callable(getattr(trainops_export, name)) for name in trainops_export.__all__)
+
+
+@pytest.mark.parametrize("model", ["mine.py:net", "mine:net"])
+def test_the_models_own_code_is_never_overwritten(tmp_path, model):
+    (tmp_path / "mine.py").write_text(code := "raise SystemExit")
+    result = trainops(f"export {model} --input 1x3 -o mine.py")
+    assert "mine.py is an input" in result.stderr and (tmp_path / "mine.py").read_text() == code
+
+
+def test_sigterm_leaves_no_scratch_files(tmp_path):
+    code = (
+        "import signal; from trainops_export.core._files import staged\n"
+        "with staged('net.onnx') as draft:\n"
+        "    draft.write_text('half'); signal.raise_signal(signal.SIGTERM)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGTERM
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_from_a_pickle_and_pictures_to_a_profile_and_a_repository(tmp_path):
+    torch.save({"model": small_net(3).half()}, "whole.pt")
+    write_classes(tmp_path / "pictures", ["cat", "dog", "eel"], 2)
+    data = "--data pictures --input 1x3x8x8 --mean 0.4,0.5,0.6 --std 0.25"
+    result = trainops(f"export whole.pt --allow-pickle {data} -o net.onnx --triton models")
+    assert result.exit_code == 0, result.output
+    assert "mean [0.4, 0.5, 0.6]" in result.stdout and "on 6 labelled samples" in result.stdout
+    assert (tmp_path / "models/net/1/model.onnx").read_bytes() == Path("net.onnx").read_bytes()
+
+    result = trainops("profile net.onnx net.onnx --batch 1,4 --seconds 0.01 --report p.json")
+    assert result.exit_code == 0 and "conv2" in result.stdout
+    profiles = trainops_export.load_report("p.json").artifacts
+    assert [[timing.batch for timing in profile.timings] for profile in profiles] == [[1, 4]] * 2

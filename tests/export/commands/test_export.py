@@ -191,9 +191,9 @@ def test_a_graph_that_differs_from_the_model_leaves_the_earlier_file(path):
     ("model", "inputs", "options", "message"),
     [
         (small_net(), torch.randn(2, 4, 8, 8), {}, "fails on the input input=2x4x8x8.*3 channels"),
-        (small_net(), (IMAGE, "text"), {}, "must be tensors"),
+        (small_net(), ([IMAGE],), {}, "must be tensors"),
         (small_net(), None, {}, "example input is needed"),
-        (small_net(), IMAGE, {"precision": "int8"}, "one of fp32, fp16, bf16"),
+        (small_net(), IMAGE, {"precision": "int4"}, "one of fp32, fp16, bf16"),
         (small_net(), IMAGE, {"precision": "bf16", "opset": 18}, "opset 22 or later"),
         (small_net(), IMAGE, {"dynamic": ["7=size"]}, "No input has the dynamic axis"),
         (small_net(), IMAGE, {"tolerance": float("nan")}, "finite number"),
@@ -205,16 +205,21 @@ def test_a_graph_that_differs_from_the_model_leaves_the_earlier_file(path):
             Composed(lambda s, x: x if x.sum() > 0 else -x),
             IMAGE,
             {},
-            "cannot trace.*data-dependent",
+            r"cannot trace the model at .*test_export.py:\d+.*\n.*data-dependent decision at",
         ),
-        (Composed(lambda s, x: x.digamma()), IMAGE, {}, "cannot convert.*digamma"),
+        (
+            Composed(lambda s, x: x.digamma()),
+            IMAGE,
+            {},
+            r"cannot convert the model at .*models.py:\d+.*digamma",
+        ),
     ],
 )
 @pytest.mark.slow
 def test_bad_input_gets_a_short_message(path, model, inputs, options, message):
     with pytest.raises(ExportError, match=message) as refusal:
         export(model, inputs, path, **options)
-    assert len(str(refusal.value)) < 600
+    assert len(str(refusal.value)) < 800
     assert not list(path.parent.iterdir())
 
 

@@ -178,3 +178,21 @@ def test_a_timing_cache_is_started_but_never_replaces_another_file(tmp_path, rel
     assert bytes(config.get_timing_cache().serialize()) == bytes(cache.serialize())
     with pytest.raises(_builder.BuildError, match="no timing cache"):
         _builder.attach_timing_cache(config, relu)
+
+
+@builds_engines
+@pytest.mark.slow
+def test_bf16_leaves_in_fp32_what_tensorrt_lacks(tmp_path):
+    layers = torch.nn.Hardswish(), torch.nn.ConvTranspose2d(8, 8, 2), torch.nn.Mish()
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 1), *layers)
+    paths = {"path": tmp_path / "m.onnx", "engine": tmp_path / "m.engine"}
+    report = export(model, torch.randn(1, 3, 4, 4), precision="bf16", **paths)
+    assert {"HardSwish", "ConvTranspose"} <= {node.op for node in report.kept_in_fp32}
+    assert report.engine.precision == "bf16"
+
+
+@only_rtx
+@pytest.mark.slow
+def test_turing_is_served_on_request_and_the_report_says_which(relu, tmp_path):
+    assert "--turing adds Turing" in str(build_engine(relu, tmp_path / "later.engine"))
+    assert "Turing and later" in str(build_engine(relu, tmp_path / "all.engine", turing=True))

@@ -1,13 +1,21 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from trainops_export import ExportError, TensorSpec
-from trainops_export.load._inputs import matched, parse_input, random_inputs
+from trainops_export.load._inputs import parse_input, random_inputs
+from trainops_export.load._samples import open_samples
 
 SPECS = [TensorSpec("image", "float32", ["batch", 3, 2]), TensorSpec("ids", "int64", ["batch", 4])]
 IMAGE, IDS = torch.arange(30.0).view(5, 3, 2), torch.arange(20).view(5, 4)
+
+
+def matched(data, specs):
+    (batch,) = open_samples(data, specs).batches()
+    return batch.inputs
 
 
 @pytest.mark.parametrize(
@@ -86,3 +94,22 @@ def test_pickled_arrays_are_refused(tmp_path):
     np.save(tmp_path / "x.npy", np.array([{}], object))
     with pytest.raises(ExportError, match="plain arrays"):
         matched(tmp_path / "x.npy", SPECS)
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.safetensors"])
+def test_a_file_is_read_a_sample_at_a_time_and_again(tmp_path, name):
+    x = np.random.default_rng(0).normal(size=(64, 50_000)).astype(np.float32)
+    save = {"x.npy": np.save, "x.npz": np.savez}.get(name)
+    save(tmp_path / name, x) if save else save_file({"x": torch.from_numpy(x)}, tmp_path / name)
+    tracemalloc.start()
+    samples = open_samples(tmp_path / name, [TensorSpec("x", "float32", ["batch", 50_000])])
+    sums = [sum(b.inputs["x"].double().sum().item() for b in samples.batches()) for _ in range(2)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sums == pytest.approx([x.sum(dtype=np.float64)] * 2) and peak < x.nbytes * 0.4
+
+
+def test_labels_beside_the_inputs(tmp_path):
+    np.savez(tmp_path / "x.npz", pictures=IMAGE, labels=[4, 3, 2, 1, 0])
+    (batch,) = open_samples(tmp_path / "x.npz", SPECS[:1]).batches()
+    assert torch.equal(batch.inputs["image"], IMAGE) and batch.labels.tolist() == [4, 3, 2, 1, 0]

@@ -1,6 +1,8 @@
 import sys
 
 import pytest
+import torch
+from torch import nn
 
 from trainops_export import ExportError, load_model
 
@@ -68,3 +70,17 @@ def test_a_module_and_the_libraries():
 def test_refusals(spec, message):
     with pytest.raises(ExportError, match=message):
         load_model(spec)
+
+
+def test_a_whole_pickled_model_needs_consent(tmp_path):
+    raw, averaged = nn.Linear(2, 3), nn.Linear(2, 4)
+    torch.save({"model": raw, "ema": averaged.half(), "epoch": 3}, "both.pt")
+    torch.save({"model": None, "ema": averaged}, "last.pt")  # as Ultralytics saves while training
+    torch.save(raw.state_dict(), "state.pt")
+    with pytest.raises(ExportError, match="--allow-pickle"):
+        load_model("both.pt")
+    assert torch.equal(load_model("both.pt", allow_pickle=True).weight, raw.weight)
+    assert load_model("both.pt", allow_pickle=True, ema=True).out_features == 4
+    assert load_model("last.pt", allow_pickle=True).out_features == 4
+    with pytest.raises(ExportError, match=r"no whole model\. A checkpoint goes in --weights"):
+        load_model("state.pt", allow_pickle=True)

@@ -1,5 +1,6 @@
 import argparse
 import copy
+import json
 import pickle
 from pathlib import Path
 
@@ -224,3 +225,71 @@ def test_pooling_hides_neither_a_bad_rank_nor_another_run(tmp_path, state):
         loaded(*save_ranks(tmp_path, state, state | {"bn1.running_var": torch.full((8,), -0.1)}))
     with pytest.raises(ExportError, match="not ranks of one training step"):
         loaded(*save_ranks(tmp_path, state, small_net().state_dict()))
+
+
+def test_a_list_of_state_and_optimiser(path, state):
+    torch.save([state, {"state": {0: {"momentum_buffer": torch.ones(2)}}}, 7], path)
+    assert_equal(loaded(path)[0], state)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.float8_e4m3fn])
+def test_quantised_weights_are_not_cast(path, state, dtype):
+    torch.save(state | {"head.weight": state["head.weight"].to(dtype)}, path)
+    with pytest.raises(ExportError, match=r"head\.weight is .*without their scales"):
+        loaded(path)
+
+
+def mmengine(averaged, raw):
+    other = under("module.", raw) | {"steps": torch.tensor(5)}
+    return {"meta": {}, "state_dict": averaged, "ema_state_dict": other}
+
+
+def mmcv(averaged, raw):
+    return {"state_dict": averaged | {f"ema_{k.replace('.', '_')}": v for k, v in raw.items()}}
+
+
+@pytest.mark.parametrize("layout", [mmengine, mmcv])
+def test_openmmlab_saves_the_average_as_the_model(path, state, layout):
+    averaged = small_net().state_dict()
+    torch.save(layout(averaged, state), path)
+    assert_equal(loaded(path, ema=True)[0], averaged)
+    assert_equal(loaded(path)[0], state)
+    assert_equal(loaded(path, key="state_dict")[0], averaged)
+
+
+def test_extra_entries_are_skipped_by_name_and_listed(path, state):
+    torch.save(state | dict.fromkeys(["criterion.weight", "bn1.total_ops"], torch.ones(1)), path)
+    with pytest.raises(ExportError, match=r"1 unexpected .bn1\.total_ops.*--skip-keys"):
+        loaded(path, skip="criterion")
+    result, notes = loaded(path, skip=["criterion", "*total_ops", "head"])
+    assert_equal(result, state)  # the model's own head is still loaded
+    assert notes == ["Skipped in the checkpoint: criterion.weight, bn1.total_ops."]
+
+
+def test_sharded_safetensors(tmp_path, state):
+    places = {key: f"part{index % 2}.safetensors" for index, key in enumerate(state)}
+    for file in set(places.values()):
+        save_file({key: state[key] for key in state if places[key] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_equal(loaded(tmp_path)[0], state)
+    (tmp_path / "part1.safetensors").unlink()
+    with pytest.raises(ExportError, match=r"part1\.safetensors does not exist"):
+        loaded(tmp_path)
+
+
+def save_beside_and_inside(folder):
+    torch.manual_seed(0)
+    net = small_net()
+    head = trainops.ShardedClassifier(5, 7)
+    trainops.save_checkpoint(folder / "beside", nn.ModuleDict({"backbone": net, "head": head}))
+    net.add_module("classes", head)
+    trainops.save_checkpoint(folder / "inside", net)
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_the_backbone_alone_loads_from_a_sharded_checkpoint(ranks, tmp_path):
+    ranks(2).run(save_beside_and_inside, tmp_path)
+    state = small_net().state_dict()
+    assert_equal(loaded(tmp_path / "beside")[0], state)
+    assert_equal(loaded(tmp_path / "inside", skip="classes")[0], state)

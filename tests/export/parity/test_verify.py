@@ -148,7 +148,7 @@ def test_top1_agreement_counts_every_sample(exported):
 def test_marks_from_a_newer_release_are_refused(exported, tmp_path):
     model = onnx.load(exported[0])
     entry = next(entry for entry in model.metadata_props if entry.key == "trainops.layers")
-    entry.value = entry.value.replace('"version": 1', '"version": 2')
+    entry.value = entry.value.replace('"version": 1', '"version": 3')
     onnx.save(model, tmp_path / "m.onnx")
     with pytest.raises(ExportError, match="newer trainops"):
         verify(small_net(), tmp_path / "m.onnx")

@@ -271,3 +271,16 @@ def _reads_the_communicator():
 def test_communicator_and_timeout(ranks):
     ((address, timeout),) = ranks(1, "nccl").run(_reads_the_communicator)
     assert address and timeout == 120
+
+
+@pytest.mark.slow
+def test_size_guards():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 4 else x * 2
+
+    shapes = [{0: torch.export.Dim.AUTO}]
+    program = torch.export.export(Branches(), (torch.ones(8),), dynamic_shapes=shapes)
+    example = next(iter(program.graph.nodes)).meta["val"]
+    ((rule, file, _),) = private.size_guards(example)
+    assert (rule, file) == (f"({example.shape[0]} % 4) == 0", __file__)

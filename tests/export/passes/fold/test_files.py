@@ -170,3 +170,25 @@ def test_dynamic_sizes_are_chosen_for_the_check_but_nan_proves_nothing(tmp_path)
     assert fold(saved(g.model(y), tmp_path), tmp_path / "out.onnx").passed
     report = fold(saved(g.model(g.op("Log", y)), tmp_path), tmp_path / "out.onnx")
     assert report.parity.status == "not run" and "--data" in report.parity.notes[0]
+
+
+def test_an_axis_of_minus_one_is_dynamic(tmp_path):
+    g = Graph(-1, 3, -1, -1)
+    y = g.bn(g.conv("x", 3, 4), 4)
+    flat = g.op("Reshape", y, g.op("Concat", g.op("Shape", y, end=2), [-1], axis=0))
+    onnx.save(
+        g.model(g.op("Add", flat, g.op("Cast", g.op("Size", "x"), to=1), name="y")),
+        tmp_path / "in.onnx",
+    )
+    assert fold(tmp_path / "in.onnx", tmp_path / "out.onnx").passed
+    x = np.random.default_rng(0).normal(size=(2, 3, 5, 7)).astype(np.float32)
+    before, after = (run(tmp_path / name, x, ["y"])[0] for name in ("in.onnx", "out.onnx"))
+    np.testing.assert_allclose(after, before, rtol=1e-5)
+
+
+def test_statistics_for_each_position_are_kept_with_the_true_reason(tmp_path):
+    g = Graph(1, 2, 3, 3, opset=7)
+    vectors = [g.constant(np.ones((2, 3, 3))) for _ in range(4)]
+    y = g.op("BatchNormalization", g.conv("x", 2, 2), *vectors, spatial=0)
+    onnx.save(g.model(y), tmp_path / "in.onnx")
+    assert "spatial=0" in fold(tmp_path / "in.onnx", tmp_path / "out.onnx").kept[0].reason

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.export.engine.support import builds_engines, images, with_wrong_variance
-from trainops_export import Engine, add_validation_loss, build_engine, export, verify
+from trainops_export import Engine, add_validation_loss, build_engine, export, profile, verify
 from trainops_export.engine._editions import installed_editions
 
 pytestmark = [pytest.mark.engine, builds_engines, pytest.mark.usefixtures("runs_engines")]
@@ -60,3 +60,17 @@ def test_a_timing_cache_is_written_and_read_again(exported_as, tmp_path):
     for _ in range(2):
         build_engine(exported_as(), tmp_path / "net.engine", timing_cache=tmp_path / "cache")
         assert (tmp_path / "cache").stat().st_size
+
+
+def test_a_call_after_one_in_inference_mode(net, built):
+    x = images(3)
+    with Engine(built()) as engine:
+        with torch.inference_mode():
+            engine(x[:1])
+        torch.testing.assert_close(engine(x)["output"], net(x), rtol=1e-4, atol=1e-5)
+
+
+def test_an_engine_is_profiled(built):
+    (result,) = profile(built(), batch=[1, 16], seconds=0.05).artifacts
+    assert all(t.upload_ms > 0 and t.compute_ms > 0 and t.download_ms > 0 for t in result.timings)
+    assert any(layer.name.startswith("convs.") for layer in result.layers)

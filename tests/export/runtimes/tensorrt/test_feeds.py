@@ -61,3 +61,12 @@ def test_a_view_on_the_gpu_becomes_aligned():
     view = torch.arange(-1.0, 6, device="cuda")[1:].view(2, 3)
     assert prepare(view).data_ptr() % 256 == 0
     assert torch.equal(prepare(view), view)
+
+
+def test_a_column_of_one_sample_and_an_inference_tensor_become_plain():
+    spec = [TensorSpec("x", "float32", ["n"])]
+    with torch.inference_mode():
+        made_in_inference = torch.tensor([1.0])
+    for given in torch.arange(4.0).view(1, 4)[:, 1], made_in_inference:
+        tensor = prepare_feeds([given], {}, spec, {"n": [1, 1, 4]})["x"]
+        assert (tensor.stride(), tensor.tolist(), tensor.is_inference()) == ((1,), [1.0], False)

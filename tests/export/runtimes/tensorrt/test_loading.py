@@ -1,16 +1,19 @@
 """Engines that must not load, each with its cause and its fix."""
 
 import json
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from tests.export.engine.support import builds_engines, images, only_rtx, without_gpu
 from trainops_export import Engine, ExportError, load_report, verify
 from trainops_export.engine._editions import import_edition
 from trainops_export.engine._record import read_record, record_path, source_of
-from trainops_export.runtimes.tensorrt._engine import _runner_class
+from trainops_export.runtimes.tensorrt._engine import _runner_class, load_cuda_runtime
 
 pytestmark = builds_engines
 
@@ -94,3 +97,17 @@ def test_a_version_1_record_opens(tmp_path):
         "onnx": "a.onnx", "onnx_sha256": "", "parity": null}""")
     record = load_report(tmp_path / "a.json")
     assert (record.inputs[0].shape, record.profile) == (["batch", 3], {"batch": [1, 8, 32]})
+
+
+@builds_engines
+def test_the_cuda_runtime_of_a_pip_install_is_found():
+    if not list(Path(torch.__file__).parents[1].glob("nvidia/*/lib/libcudart.so*")):
+        pytest.skip("torch brought no CUDA runtime")
+    from polygraphy import cuda
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("LD_LIBRARY_PATH", raising=False)
+        patch.setattr(cuda.cuda, "G_CUDA", None)
+        load_cuda_runtime()
+        assert "site-packages" in cuda.wrapper().handle._name
+        assert "LD_LIBRARY_PATH" not in os.environ

@@ -1,0 +1,96 @@
+"""Plants one fault at a time in a right ONNX file, and asks `verify` about it."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import helper, numpy_helper
+from torch import nn
+
+import trainops_export
+
+METHOD = (
+    "Each fault is planted in the fp32 file, in a layer drawn with a fixed seed, and verified on "
+    "one random sample. One weight moves by its tensor's deviation. One batch norm's variances are "
+    "2% off. The slice of an output that has the smallest values is 10% too small. One "
+    "convolution's padding moves to one side. A dash marks a model without such a layer."
+)
+Feeds = dict[str, np.ndarray]
+
+
+def verdicts(model: nn.Module, path: Path, inputs: list[torch.Tensor]) -> dict[str, str | None]:
+    def verdict(model: nn.Module, path: Path) -> str:
+        return "MISSED" if trainops_export.verify(model, path, inputs).passed else "caught"
+
+    def planted(fault: Callable[[onnx.GraphProto], bool]) -> str | None:
+        file = onnx.load(path)
+        if not fault(file.graph):
+            return None
+        onnx.save(file, path.with_name("faulty.onnx"))
+        return verdict(model, path.with_name("faulty.onnx"))
+
+    if verdict(model, path) == "caught":
+        return {"Right, fp32": "FAILS"}
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    feeds = {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), inputs, strict=True)}
+    stale = with_stale_statistics(model)
+    return {
+        "One weight": planted(one_weight),
+        "Statistics": None if stale is None else verdict(stale, path),
+        "Small output": planted(lambda graph: small_output(graph, session.run(None, feeds))),
+        "Padding": planted(one_padding),
+    }
+
+
+def _drawn(count: int) -> int:
+    return int(np.random.default_rng(1).integers(count))
+
+
+def one_weight(graph: onnx.GraphProto) -> bool:
+    used = {node.input[1] for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")}
+    weights = [tensor for tensor in graph.initializer if tensor.name in used]
+    tensor = weights[_drawn(len(weights))]
+    array = numpy_helper.to_array(tensor).copy()
+    array.flat[_drawn(array.size)] += array.std()
+    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    return True
+
+
+def with_stale_statistics(model: nn.Module) -> nn.Module | None:
+    """The file and the model then disagree, as if either were stale."""
+    stale = copy.deepcopy(model)
+    variances = [x for name, x in stale.named_buffers() if name.endswith("running_var")]
+    if variances:
+        variances[_drawn(len(variances))].mul_(1.02)
+    return stale if variances else None
+
+
+def small_output(graph: onnx.GraphProto, outputs: list[np.ndarray]) -> bool:
+    slices = []
+    for info, y in zip(graph.output, outputs, strict=True):
+        if y.dtype.kind == "f" and y.size:
+            dims = info.type.tensor_type.shape.dim
+            axis = next((a for a in range(1, len(dims)) if dims[a].dim_value > 1), None)
+            peaks = np.abs(y).max(tuple(a for a in range(y.ndim) if a != axis), keepdims=True)
+            slices.append((peaks.min(), info.name, np.where(peaks == peaks.min(), 0.9, 1)))
+    _, name, factors = min(slices, key=lambda found: found[0])
+    for node in graph.node:
+        for names in node.input, node.output:
+            names[:] = ["before_fault" if other == name else other for other in names]
+    graph.initializer.append(numpy_helper.from_array(factors.astype(np.float32), "fault"))
+    graph.node.append(helper.make_node("Mul", ["before_fault", "fault"], [name]))
+    return True
+
+
+def one_padding(graph: onnx.GraphProto) -> bool:
+    convs = (node for node in graph.node if node.op_type == "Conv")
+    pads = [a.ints for node in convs for a in node.attribute if a.name == "pads" and a.ints[0]]
+    if pads:
+        chosen = pads[_drawn(len(pads))]
+        chosen[0] -= 1
+        chosen[len(chosen) // 2] += 1
+    return bool(pads)

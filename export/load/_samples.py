@@ -1,0 +1,204 @@
+"""The one source of data: samples that fit a graph's inputs, and can be read again and again."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..core._errors import ExportError, explained, listing
+from ..core._files import PathLike
+from ..report import TensorSpec
+from ._columns import LABEL_NAMES, Column, labels_in, open_columns, open_file
+from ._images import ImageFolder, list_pictures, open_picture
+from ._inputs import Inputs, Tensors, as_tensor, with_batch
+from ._preprocessing import Size, preprocessing_for
+
+Data = Inputs | PathLike | ImageFolder
+MAX_BATCH = 16
+VALUES_PER_BATCH = 2**20  # of the input; every layer of one batch is held in memory
+
+
+class Batch(NamedTuple):
+    inputs: Tensors
+    samples: int = 0  # the first so many are the user's; the rest only fill it up
+    labels: np.ndarray | None = None
+
+
+@dataclass
+class Samples:
+    specs: list[TensorSpec]
+    batched: list[str]  # the inputs that have one entry for each sample
+    fetch: Callable[[int], Tensors]  # one sample, as a batch of one
+    order: np.ndarray
+    labels: np.ndarray | None = None
+    classes: list[str] = field(default_factory=list)  # the folders that gave the labels
+    description: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def split(self, count: int) -> tuple[Self, Self]:
+        """`count` samples and the rest, drawn with a fixed seed: folders come sorted by class."""
+        order = np.random.default_rng(0).permutation(self.order)
+        return replace(self, order=order[:count]), replace(self, order=order[count:])
+
+    def batches(self, takes: Callable[[int], bool] = lambda size: True) -> Iterator[Batch]:
+        """`takes` says which sizes a dynamic batch may have."""
+        if not self.batched:
+            yield Batch(self.fetch(0), 1)
+            return
+        axis = next(spec.shape[0] for spec in self.specs if spec.name == self.batched[0])
+        sizes = [axis] if isinstance(axis, int) else [n for n in range(1, 1025) if takes(n)] or [1]
+        pending: list[tuple[int, Tensors]] = []
+        most = 0
+        for index in self.order:
+            sample = self.fetch(int(index))
+            if pending and (len(pending) == most or _shapes(sample) != _shapes(pending[0][1])):
+                yield self._joined(pending, sizes)
+                pending = []
+            if not pending:
+                fitting = VALUES_PER_BATCH // sum(sample[name].numel() for name in self.batched)
+                wanted = max(2, min(fitting, MAX_BATCH))
+                most = max((n for n in sizes if n <= wanted), default=sizes[0])
+            pending.append((int(index), sample))
+        # A lone last sample gets company: statistics of the batch need two.
+        yield self._joined(pending, [n for n in sizes if n > 1 or len(self) == 1] or sizes)
+
+    def _joined(self, pending: list[tuple[int, Tensors]], sizes: list[int]) -> Batch:
+        indices, samples = zip(*pending, strict=True)
+        inputs = samples[0] | {n: torch.cat([s[n] for s in samples]) for n in self.batched}
+        size = next(size for size in sizes if size >= len(samples))
+        labels = None if self.labels is None else self.labels[list(indices)]
+        return Batch(with_batch(inputs, self.batched, size), len(samples), labels)
+
+
+def open_samples(
+    data: Data | Samples,
+    specs: Sequence[TensorSpec],
+    model: nn.Module | None = None,
+    size: Size | None = None,
+) -> Samples:
+    """`model` may declare how pictures are prepared. `size` is theirs, if `specs` are open."""
+    if isinstance(data, Samples):
+        return replace(data, specs=list(specs))
+    if folder := as_folder(data):
+        return _from_pictures(folder, list(specs), model, size)
+    if isinstance(data, str | os.PathLike):
+        return replace(_from_columns(open_file(data), list(specs)), description=str(data))
+    return _from_columns(open_columns(data), list(specs))
+
+
+def as_folder(data: Any) -> ImageFolder | None:
+    if isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir():
+        return ImageFolder(data)
+    return data if isinstance(data, ImageFolder) else None
+
+
+def _from_pictures(
+    folder: ImageFolder, specs: list[TensorSpec], model: nn.Module | None, size: Size | None
+) -> Samples:
+    if len(specs) != 1 or len(specs[0].shape) != 4 or "float" not in specs[0].dtype:
+        raise ExportError(
+            "Pictures suit one floating-point input of (batch, channels, height, width), not "
+            f"{', '.join(map(str, specs))}. Give --data as a file of prepared arrays."
+        )
+    spec, found = specs[0], list_pictures(Path(folder.path).expanduser())
+    channels, height, width = (n if isinstance(n, int) else None for n in spec.shape[1:])
+    size = (height, width) if height and width else size
+    preprocessing = preprocessing_for(folder, model, channels, size)
+
+    def fetch(index: int) -> Tensors:
+        picture = open_picture(found.files[index])
+        with explained(f"Cannot prepare {found.files[index]}"):
+            return {spec.name: _fitted(as_tensor(preprocessing.apply(picture))[None], spec)}
+
+    samples = Samples(specs, [spec.name], fetch, np.arange(len(found.files)), notes=found.notes)
+    samples.description = f"{len(samples):,} pictures in {folder.path}: {preprocessing.description}"
+    if found.classes:
+        samples.labels, samples.classes = np.array(found.labels), found.classes
+    return samples
+
+
+def _from_columns(columns: dict[str, Column] | list[Column], specs: list[TensorSpec]) -> Samples:
+    inputs = dict(zip((spec.name for spec in specs), _in_order(columns, specs), strict=True))
+    for spec in specs:
+        if len(inputs[spec.name].shape) == len(spec.shape) - 1:  # one sample, with no batch axis
+            inputs[spec.name] = open_columns(as_tensor(inputs[spec.name].read(...))[None])[0]  # type: ignore[index]
+        _check_shape(inputs[spec.name].shape, spec)
+    leading = [spec for spec in specs if spec.shape]
+    count = inputs[leading[0].name].shape[0] if leading else 1
+    batched = [
+        spec.name
+        for spec in leading
+        if spec.shape[0] == leading[0].shape[0]
+        or (spec.shape[0] == f"{spec.name}_0" and inputs[spec.name].shape[0] == count)
+    ]
+    if not count:
+        raise ExportError(f"The data for {leading[0].name} is empty.")
+    for name in batched:
+        if (other := inputs[name].shape[0]) != count:
+            raise ExportError(f"{batched[0]} has {count} samples, but {name} has {other}.")
+
+    def fetch(index: int) -> Tensors:
+        parts = {name: slice(index, index + 1) for name in batched}
+        read = (inputs[spec.name].read(parts.get(spec.name, ...)) for spec in specs)
+        return {s.name: _fitted(as_tensor(x), s) for s, x in zip(specs, read, strict=True)}
+
+    fetch(0)  # what does not fit is refused before any work
+    named = columns if isinstance(columns, Mapping) else {}
+    spare = {name: column for name, column in named.items() if column not in inputs.values()}
+    return Samples(specs, batched, fetch, np.arange(count), labels_in(spare, count))
+
+
+def _in_order(columns: dict[str, Column] | list[Column], specs: list[TensorSpec]) -> list[Column]:
+    names = [spec.name for spec in specs]
+    if not isinstance(columns, Mapping):
+        values = columns
+    elif set(names) <= set(columns):
+        values = [columns[name] for name in names]
+    elif len(names) == 1 and len(found := without_labels(columns)) == 1:
+        values = list(found.values())
+    elif all(re.fullmatch(r"arr_\d+", key) for key in columns):
+        values = list(columns.values())
+    else:
+        raise ExportError(
+            f"The data holds {listing(list(columns), 6)}, but the model's inputs are named "
+            f"{', '.join(names)}. Save the arrays under those names, and any labels as 'labels'."
+        )
+    if len(values) != len(specs):
+        raise ExportError(
+            f"The model takes {len(specs)} inputs ({listing(names)}), not {len(values)}. "
+            "If the data holds labels too, save them under the name 'labels'."
+        )
+    return values
+
+
+def without_labels(columns: Mapping[str, Column]) -> dict[str, Column]:
+    return {n: c for n, c in columns.items() if n not in LABEL_NAMES} or dict(columns)
+
+
+def _check_shape(shape: Sequence[int], spec: TensorSpec) -> None:
+    sizes = zip(spec.shape[1:], shape[1:], strict=False)
+    if len(shape) != len(spec.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
+        raise ExportError(f"An input of shape {list(shape)} does not fit {spec}.")
+
+
+def _fitted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    _check_shape(tensor.shape, spec)
+    if tensor.is_floating_point() != ("float" in spec.dtype):
+        raise ExportError(
+            f"An input of type {str(tensor.dtype).removeprefix('torch.')} does not fit {spec}. "
+            "Prepare the data as the model gets it."
+        )
+    return tensor if tensor.is_floating_point() else tensor.to(getattr(torch, spec.dtype))
+
+
+def _shapes(sample: Tensors) -> list[torch.Size]:
+    return [x.shape for x in sample.values()]

@@ -1,0 +1,140 @@
+"""Compares outputs whose rows were picked by the data: their number and order change with rounding.
+
+The outputs that describe the same rows, such as boxes, scores and labels, form one table. Each row
+needs a partner in the other table. Rows may lack one only as far as they do in the model itself,
+when its arithmetic is shaken.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+
+from ..report import Comparison
+from ..runtimes._backend import Arrays
+from ._tolerance import MAX_TOLERANCE, tolerance_for
+
+MAX_ROWS = 20_000  # each is held against every other
+_UNSTEADY = 2  # times the rows that the model itself loses
+
+
+def tables_in(outputs: Arrays, names: Iterable[str], batch: int) -> list[tuple[list[str], int]]:
+    """The names in each table, and the axis of its rows: 1 if there is a table for each sample."""
+    tables = defaultdict(list)
+    for name in (name for name in names if outputs[name].ndim):
+        shape, sample = outputs[name].shape, re.match(r"output_\d+_(?=\D)", name)
+        axis = int(not sample and len(shape) > 1 and shape[0] == batch)
+        if shape[axis] <= MAX_ROWS:
+            tables[sample and sample[0], axis, shape[axis]].append(name)
+    return [(names, axis) for (_, axis, _), names in tables.items()]
+
+
+def compare_table(
+    names: list[str],
+    axis: int,
+    actual: Arrays,
+    expected: Arrays,
+    others: Callable[[int], Arrays],
+    looks: int,
+    precision: str,
+    tolerance: float | None,
+) -> tuple[list[Comparison], int] | None:
+    """A result for each name, and the rows without a partner. None if they form no such table.
+
+    `others(0)` is the model at the artifact's precision, and later ones are shaken.
+    """
+    if not _fits(actual, expected, names, axis):
+        return None
+    scales = [_scales(expected[name], axis) for name in names]
+
+    def matched(outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of both tables, its distance to the nearest of the other's."""
+        mine, theirs = (_rows(side, names, axis, scales) for side in (outputs, expected))
+        pairs = [_nearest(a, b) for a, b in zip(mine, theirs, strict=True)]
+        return np.concatenate([p[0] for p in pairs]), np.concatenate([p[1] for p in pairs])
+
+    if tolerance is None:
+        own = matched(others(0))[1] if _fits(others(0), expected, names, axis) else np.zeros(0)
+        own = own[own < MAX_TOLERANCE]
+        # The median passes over rows that changed places, and is a few times below the largest.
+        tolerance = tolerance_for(4 * float(np.median(own)) if own.size else 0, precision, 1000)
+    distances = np.concatenate(matched(actual))
+    alone, excused = int((distances > tolerance).sum()), 0
+    for look in range(looks):
+        if alone > _UNSTEADY * excused and _fits(others(look), expected, names, axis):
+            excused = max(excused, int((np.concatenate(matched(others(look))) > tolerance).sum()))
+    problem = ""
+    if alone > _UNSTEADY * excused or 0 < alone == len(distances):
+        problem = (
+            f"{alone} of {len(distances)} rows have no partner, where rounding loses {excused}"
+        )
+    elif not _keeps_order(actual, expected, names, axis):
+        problem = "its rows are no longer sorted"
+    error = None if problem else float(distances[distances <= tolerance].max(initial=0))
+    return [Comparison(name, error, tolerance, problem) for name in names], alone
+
+
+def _fits(outputs: Arrays, expected: Arrays, names: list[str], axis: int) -> bool:
+    def kind(x: np.ndarray) -> object:
+        return x.ndim, x.shape[:axis], x.shape[axis + 1 :], x.dtype.kind == "f"
+
+    alike = all(name in outputs and kind(outputs[name]) == kind(expected[name]) for name in names)
+    sides = (side[name] for side in (outputs, expected) for name in names)
+    is_one = alike and len({outputs[name].shape[axis] for name in names}) == 1
+    return is_one and all(np.isfinite(x).all() for x in sides)
+
+
+def _flat(x: np.ndarray, axis: int) -> np.ndarray:
+    """(samples, rows, columns)."""
+    x = x if axis else x[None]
+    return x.reshape(*x.shape[:2], int(np.prod(x.shape[2:]))).astype(np.float64)
+
+
+def _scales(x: np.ndarray, axis: int) -> np.ndarray:
+    """Integers must be equal. A few columns, such as a box and its score, each have a scale."""
+    peaks = np.abs(_flat(x, axis)).max((0, 1), initial=0)
+    if x.dtype.kind != "f":
+        return np.full_like(peaks, 1e-9)
+    peaks = (
+        peaks
+        if len(peaks) <= 16 and _flat(x, axis)[..., 0].size >= 8
+        else np.full_like(peaks, peaks.max(initial=0))
+    )
+    return np.where(peaks > 0, peaks, 1)
+
+
+def _rows(outputs: Arrays, names: list[str], axis: int, scales: Sequence[np.ndarray]) -> np.ndarray:
+    parts = (_flat(outputs[name], axis) / scale for name, scale in zip(names, scales, strict=True))
+    return np.concatenate(list(parts), axis=2)
+
+
+def _nearest(mine: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """No row is the partner of two, so one that is there twice shows."""
+    found = np.full(len(mine), np.inf), np.full(len(theirs), np.inf)
+    rows, free = torch.from_numpy(theirs), torch.ones(len(theirs), dtype=torch.bool)
+    if len(mine) and len(theirs):
+        own = torch.from_numpy(mine)
+        closest = torch.cat([torch.cdist(part, rows, p=np.inf).amin(1) for part in own.split(512)])
+        for index in closest.argsort()[: len(theirs)].tolist():
+            distances = (rows - own[index]).abs().amax(1).masked_fill(~free, np.inf)
+            free[partner := int(distances.argmin())] = False
+            found[0][index] = found[1][partner] = float(distances[partner])
+    return found
+
+
+def _keeps_order(actual: Arrays, expected: Arrays, names: list[str], axis: int) -> bool:
+    """Some column by which the model sorts its rows must sort the artifact's too."""
+
+    def sorting(outputs: Arrays) -> np.ndarray:
+        columns = np.concatenate([_flat(outputs[name], axis) for name in names], axis=2)
+        steps = np.diff(columns, axis=1)
+        return np.stack([(steps <= 0).all((0, 1)), (steps >= 0).all((0, 1))])
+
+    is_float = np.concatenate(
+        [[expected[n].dtype.kind == "f"] * _flat(expected[n], axis).shape[2] for n in names]
+    )
+    wanted = sorting(expected)
+    keys = wanted & ~wanted.all(0) & is_float  # a constant column sorts nothing
+    return not keys.any() or bool((keys & sorting(actual)).any())

@@ -1,0 +1,197 @@
+"""Compares outputs as the batches stream by, and keeps only the worst result of each."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from ..core._errors import ExportError
+from ..graph._flow import after_selection
+from ..load._inputs import Tensors, as_feeds
+from ..load._samples import Batch
+from ..report import Comparison
+from ..runtimes._backend import Arrays, Backend, CannotRunHere, largest_difference
+from ._detections import compare_table, tables_in
+from ._task import TaskFigures
+from ._tolerance import margin_for, tolerance_for
+from ._yardstick import Yardstick
+
+LOOKS = 8  # at the reference's own error, before a difference counts as a fault
+_TELLS_LITTLE = 0.25
+
+
+class Oracle(Protocol):
+    """What an artifact is held against."""
+
+    @property
+    def shakes_each_step(self) -> bool:
+        """Whether `rough_results` tells the noise of each single value."""
+
+    def results(self, inputs: Tensors) -> Arrays: ...
+
+    def rough_results(self, inputs: Tensors, look: int) -> Arrays:
+        """Look 0 is at the artifact's precision. Each later one is shaken in another way."""
+
+    def runs(self, inputs: Tensors) -> bool: ...
+
+    def other_paths(self, inputs_at: Callable[[int], Tensors], sizes: list[int]) -> list[int]:
+        """Sizes at which it runs other code than at the first. The inputs are only shapes."""
+
+
+@dataclass
+class _Pooled:
+    """Of one output, over the batches so far."""
+
+    peak: float = 0.0
+    noise: float = 0.0
+    values: int = 0
+    looked: bool = False
+
+
+class OutputJudge:
+    def __init__(self, oracle: Oracle, runtime: Backend, tolerance: float | None) -> None:
+        self.oracle, self.runtime, self.tolerance = oracle, runtime, tolerance
+        self.precision = runtime.quantised or runtime.precision
+        self.selected = after_selection(runtime.graph) if runtime.graph else set()
+        self.figures: dict[str, TaskFigures] = defaultdict(TaskFigures)
+        self.notes: list[str] = []
+        self.failing_inputs: Tensors | None = None  # the worst on which the artifact ran
+        self._failing = 1.0
+        self._worst: dict[str, Comparison] = {}
+        self._pooled: dict[str, _Pooled] = defaultdict(_Pooled)
+
+    def add(self, batch: Batch) -> bool:
+        """Whether the artifact is right on this batch."""
+        expected = self.oracle.results(batch.inputs)
+        actual, sources = self._run(batch.inputs, list(expected))
+        others = functools.cache(functools.partial(self.oracle.rough_results, batch.inputs))
+        picked = [name for name in actual if sources[name] in self.selected]
+        size = len(np.atleast_1d(next(iter(batch.inputs.values()))))
+        results = {}
+        for names, axis in tables_in(expected, picked, size):
+            table = names, axis, actual, expected, others, LOOKS, self.precision, self.tolerance
+            if found := compare_table(*table):
+                results.update({result.name: result for result in found[0]})
+                if found[1] and found[0][0].passed:
+                    self.notes.append(
+                        f"Some rows of {', '.join(names)} have no partner, as in the model itself "
+                        "when it is rounded in another way."
+                    )
+        for name, wanted in expected.items():
+            if name not in results:
+                results[name] = self._compare(name, actual.get(name), wanted, others)
+                if name in actual and wanted.ndim and len(wanted) == size and name not in picked:
+                    own = slice(batch.samples)
+                    self.figures[name].add(
+                        np.atleast_1d(actual[name])[own], wanted[own], batch.labels
+                    )
+            if name not in self._worst or _excess(results[name]) > _excess(self._worst[name]):
+                self._worst[name] = results[name]
+        excess = max(map(_excess, results.values()), default=0)
+        if actual and excess > self._failing:
+            self.failing_inputs, self._failing = batch.inputs, excess
+        return excess <= 1
+
+    def results(self) -> list[Comparison]:
+        for name, result in self._worst.items():
+            if self.tolerance is None and result.tolerance > _TELLS_LITTLE:
+                self.notes.append(
+                    f"Rounding to {self.precision} alone moves {name} so far that its check "
+                    "proves little. Try real inputs, or a higher precision."
+                )
+        figures = self.figures
+        return [
+            replace(r, top1_agreement=figures[n].agreement, worst_cosine=figures[n].worst_cosine)
+            for n, r in self._worst.items()
+        ]
+
+    def _compare(
+        self,
+        name: str,
+        actual: np.ndarray | None,
+        expected: np.ndarray,
+        others: Callable[[int], Arrays],
+    ) -> Comparison:
+        pooled = self._pooled[name]
+        if problem := _problem(actual, expected):
+            return Comparison(name, None, self._limit(pooled), problem)
+        assert actual is not None
+        pooled.values += expected.size
+        if expected.dtype.kind in "iub":
+            return self._compare_integers(name, actual, expected, others)
+        fine = self.oracle.shakes_each_step and self.tolerance is None
+        yardstick = Yardstick(expected.astype(np.float64), fine)
+        differences = yardstick.differences(actual)
+        pooled.peak = max(pooled.peak, yardstick.peak)
+
+        def result() -> Comparison:
+            limit = self._limit(pooled)
+            error = yardstick.error(differences, pooled.peak, limit, margin_for(self.precision))
+            return Comparison(name, error, limit)
+
+        for look in range(LOOKS if fine else 1):
+            if pooled.looked and result().passed:
+                break
+            noise = yardstick.add_noise(others(look)[name])
+            if look == 0 and noise < math.inf:
+                pooled.noise = max(pooled.noise, noise)
+            pooled.looked = True
+        return result()
+
+    def _compare_integers(
+        self, name: str, actual: np.ndarray, expected: np.ndarray, others: Callable[[int], Arrays]
+    ) -> Comparison:
+        """The error is the share of values that differ."""
+        share, own = float(np.mean(actual != expected)) if expected.size else 0.0, 0.0
+
+        def limit() -> float:
+            derived = tolerance_for(own, self.precision, expected.size)
+            return derived if self.tolerance is None else self.tolerance
+
+        for look in range(LOOKS):
+            if share > limit() and others(look)[name].shape == expected.shape:
+                own = max(own, float(np.mean(others(look)[name] != expected)))
+        return Comparison(name, share, limit())
+
+    def _limit(self, pooled: _Pooled) -> float:
+        derived = tolerance_for(pooled.noise / (pooled.peak or 1), self.precision, pooled.values)
+        return derived if self.tolerance is None else self.tolerance
+
+    def _run(self, inputs: Tensors, names: list[str]) -> tuple[Arrays, dict[str, str]]:
+        """The artifact's outputs under the model's names: by name if it can be, else in order."""
+        try:
+            results = self.runtime.run(as_feeds(inputs))
+        except CannotRunHere:
+            raise
+        except ExportError as error:  # the model takes this batch, so the artifact is at fault
+            self.notes.append(str(error))
+            return {}, {}
+        sources = {name: name for name in names if name in results}
+        spare = [name for name in self.runtime.outputs if name not in sources]
+        sources.update(zip([name for name in names if name not in sources], spare, strict=False))
+        if len(self.runtime.outputs) > len(names):
+            self.notes.append("The artifact has more outputs than the model. Those are unchecked.")
+        return {name: np.asarray(results[source]) for name, source in sources.items()}, sources
+
+
+def _excess(result: Comparison) -> float:
+    """Above 1, it fails."""
+    return math.inf if result.error is None else result.error / max(result.tolerance, 1e-30)
+
+
+def _problem(actual: np.ndarray | None, reference: np.ndarray) -> str:
+    if actual is None:
+        return "missing"
+    if actual.shape != reference.shape:
+        return f"shape {list(actual.shape)}, expected {list(reference.shape)}"
+    if (actual.dtype.kind in "iub") != (reference.dtype.kind in "iub"):
+        return f"type {actual.dtype}, expected {reference.dtype}"
+    if np.isnan(reference).any():
+        return "the reference itself holds NaN"
+    if math.isinf(largest_difference(actual, reference)):
+        return "holds NaN" if np.isnan(actual).any() else "infinite values differ"
+    return ""

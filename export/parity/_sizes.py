@@ -1,0 +1,121 @@
+"""Chooses the sizes at which each dynamic axis is tried, beside those of the data."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+
+from ..graph._terms import axis_sizes, broken, read_terms
+from ..load._inputs import Tensors, resized
+from ..report import Condition
+from ..runtimes._backend import Backend
+from ._outputs import Oracle
+
+MAX_VALUES = 2**24  # of an input that is only a probe
+_STEPS = (1, 2, 3, 4, 8, 16, 32, 64)  # models with skip connections take multiples of their stride
+_TRIES = 3
+
+
+class Sizes:
+    def __init__(self, runtime: Backend) -> None:
+        self.runtime, self.specs = runtime, runtime.inputs
+        self.conditions = read_terms(runtime.graph).conditions
+        leading = next((spec.shape[0] for spec in self.specs if spec.shape), None)
+        self.batch = leading if isinstance(leading, str) else ""
+
+    def takes_batch(self, size: int) -> bool:
+        return self._in_range(self.batch, size) and not broken(self.conditions, {self.batch: size})
+
+    def probes(self, oracle: Oracle, inputs: Tensors, batches: set[int]) -> Iterator[Tensors]:
+        """`batches` are the batch sizes that the data had."""
+        sizes = axis_sizes(self.specs, inputs)
+        for label, size in sizes.items():
+            at = partial(self._resized, inputs, label)
+            shapes_at = partial(self._resized, {n: x.to("meta") for n, x in inputs.items()}, label)
+            least = self.runtime.ranges.get(label, (1,))[0]
+            if label == self.batch:
+                wishes = [[3, 2, least, least + 1]] if len(batches) == 1 else []
+                wishes, tried, others = [*wishes, [1]], set(batches), [1, 3, 1024]
+            else:
+                wishes = [[2 * size, size // 2], [size + step for step in _STEPS]]
+                tried, others = {size}, [size + 1, size + 2, size + 3, 16 * size]
+            wishes += [[other] for other in oracle.other_paths(shapes_at, [size, *others])]
+            for wish in wishes:
+                for other in (other for other in wish if other not in tried):
+                    allowed = not broken(self.conditions, sizes | {label: other})
+                    if allowed and self._fits(inputs, label, other) and oracle.runs(at(other)):
+                        tried.add(other)
+                        yield at(other)
+                        break
+            if len(tried) == 1 and (label != self.batch or len(self.runtime.ranges) == 0):
+                self.runtime.notes.append(
+                    f"The dynamic axis {label} was checked at size {size} only."
+                )
+
+    def survey(
+        self,
+        assumptions: Sequence[Condition],
+        oracle: Oracle,
+        inputs: Tensors,
+        is_right: Callable[[Tensors], bool],
+    ) -> None:
+        """Breaks each of the tracer's assumptions. Those that the file needs become conditions."""
+        sizes = axis_sizes(self.specs, inputs)
+
+        @cache
+        def verdict(label: str, size: int) -> bool | None:
+            changed = self._resized(inputs, label, size)
+            return is_right(changed) if oracle.runs(changed) else None
+
+        for assumption in assumptions:
+            if broken([assumption], sizes):
+                continue  # the data itself shows whether that matters
+            breaches = list(self._breaches(assumption, inputs, sizes))
+            verdicts = (verdict(*breach) for breach in breaches[:_TRIES])
+            found = next((v for v in verdicts if v is not None), None)
+            untried = found is None and assumption.place and (breaches or not self.conditions)
+            if found is False or untried:
+                self.conditions.append(assumption)
+
+    def _breaches(
+        self, assumption: Condition, inputs: Tensors, sizes: dict[str, int]
+    ) -> Iterable[tuple[str, int]]:
+        """Round sizes come first, as the model is likelier to take them."""
+        named = [
+            int(number) + d for number in re.findall(r"\d+", assumption.rule) for d in (-1, 0, 1)
+        ]
+        found = [
+            (label, other)
+            for label in sizes.keys() & set(re.findall(r"\w+", assumption.rule))
+            for other in {*range(1, min(2 * sizes[label], 512) + 66), sizes[label] + 1, *named}
+            if broken([assumption], changed := sizes | {label: other})
+            if self._fits(inputs, label, other) and not broken(self.conditions, changed)
+        ]
+
+        def rank(breach: tuple[str, int]) -> tuple[int, int, str]:
+            label, size = breach
+            return (
+                -math.gcd(size, 1 if label == self.batch else 32),
+                abs(size - sizes[label]),
+                label,
+            )
+
+        return sorted(found, key=rank)
+
+    def _resized(self, inputs: Tensors, label: str, size: int) -> Tensors:
+        """Inputs whose first axes have no names share the batch, if they are as long."""
+        sizes = axis_sizes(self.specs, inputs)
+        unnamed = [f"{spec.name}_0" for spec in self.specs if spec.shape[:1] == [f"{spec.name}_0"]]
+        if label in unnamed:
+            for other in (other for other in unnamed if sizes[other] == sizes[label]):
+                inputs = resized(inputs, self.specs, other, size)
+        return resized(inputs, self.specs, label, size)
+
+    def _in_range(self, label: str, size: int) -> bool:
+        least, most = self.runtime.ranges.get(label, (1, size))
+        return least <= size <= most
+
+    def _fits(self, inputs: Tensors, label: str, size: int) -> bool:
+        values = sum(x.numel() for x in inputs.values())
+        growth = size / axis_sizes(self.specs, inputs)[label]
+        return self._in_range(label, size) and (growth <= 2 or values * growth <= MAX_VALUES)

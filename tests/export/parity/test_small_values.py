@@ -1,0 +1,98 @@
+"""Large values never hide small ones, and rounding never fails a right file."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from tests.export.models import Composed
+from tests.export.passes.fold.graphs import Graph
+from trainops_export import verify
+from trainops_export.graph._terms import broken
+from trainops_export.parity._detections import compare_table
+from trainops_export.report import Condition
+
+RANDOM = np.random.default_rng(0)
+WEIGHT = RANDOM.normal(size=(6, 40))
+
+
+def passes(tmp_path, g, output, function, x, **options):
+    onnx.save(g.model(output), tmp_path / "m.onnx")
+    return verify(Composed(lambda self, x: function(x)), tmp_path / "m.onnx", x, **options).passed
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-3])
+@pytest.mark.parametrize("fill", [-1e9, -1e4, -np.inf])
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_masked_logits(tmp_path, fill, factor, tolerance):
+    """Each sample masks other classes, so no slice is free of the mask."""
+
+    def model(x):
+        logits = x @ torch.tensor(WEIGHT, dtype=x.dtype)
+        return logits.masked_fill(x.repeat(1, 7)[:, :40] > 0, fill)
+
+    g = Graph("n", 6)
+    mask = g.op("Greater", g.op("Gather", "x", np.arange(40) % 6, axis=1), 0.0)
+    y = g.op("Where", mask, float(fill), g.op("MatMul", "x", WEIGHT * factor))
+    assert passes(tmp_path, g, y, model, torch.randn(16, 6), tolerance=tolerance) == (factor == 1)
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_beside_boxes_in_fp16(tmp_path, rows, sign):
+    scales = np.array([640, 640, 320, 40, 1.0])
+    g = Graph("n", rows, 5, dtype=np.float16)
+    y = g.op("Mul", g.op("Sigmoid", g.op("Mul", "x", [1, 1, 1, 1, float(sign)])), scales)
+
+    def model(x):
+        return x.sigmoid() * torch.tensor(scales, dtype=x.dtype)
+
+    assert passes(tmp_path, g, y, model, torch.randn(2, rows, 5)) == (sign == 1)
+
+
+def test_tiny_probabilities_and_closed_relus_pass(tmp_path):
+    weight = RANDOM.normal(size=(6, 3000)) * 8
+    for op, function in ("Sigmoid", torch.sigmoid), ("Relu", torch.relu):
+        g = Graph(1, 6)
+        y = g.op(op, g.op("MatMul", "x", weight))
+
+        def model(x, function=function):
+            return function(x @ torch.tensor(weight, dtype=x.dtype))
+
+        assert passes(tmp_path, g, y, model, torch.randn(8, 6))
+
+
+SCORES = np.array([0.9, 0.8, 0.5, 0.5, 0.31, 0.3])
+FOUND = {"boxes": RANDOM.uniform(0, 640, (6, 4)), "scores": SCORES, "labels": np.arange(6)}
+
+
+def rows(*indices):
+    return {name: x[list(indices)] for name, x in FOUND.items()}
+
+
+@pytest.mark.parametrize(
+    ("actual", "shaken", "problem"),
+    [
+        (rows(0, 1, 3, 2, 4, 5), FOUND, ""),  # a tie
+        (rows(0, 1, 2, 3, 4), rows(0, 1, 2, 3, 4), ""),  # the last sits on the threshold
+        (rows(0, 1, 2, 3, 4), FOUND, "1 of 11 rows have no partner"),
+        (rows(0, 0, 1, 2, 3, 4, 5), FOUND, "1 of 13"),
+        (rows(5, 4, 3, 2, 1, 0), FOUND, "no longer sorted"),
+        (FOUND | {"labels": FOUND["labels"] + 1}, FOUND, "12 of 12"),
+        (FOUND | {"scores": SCORES * 0.999}, FOUND, "12 of 12"),
+        (FOUND | {"boxes": FOUND["boxes"][::-1]}, FOUND, "12 of 12"),
+        ({name: x[:0] for name, x in FOUND.items()}, FOUND, "6 of 6"),
+    ],
+)
+def test_detections_are_a_set_of_rows(actual, shaken, problem):
+    def others(look):
+        return shaken if look else FOUND
+
+    (result, *_), _ = compare_table(list(FOUND), 0, actual, FOUND, others, 8, "fp32", None)
+    assert problem in result.problem and result.passed == (not problem)
+
+
+@pytest.mark.parametrize("rule", ["n.__class__ == 0", "open('{}', 'w') == 0", "9 ** 9 ** n < 0"])
+def test_a_condition_from_a_file_is_only_ever_arithmetic(tmp_path, rule):
+    assert not broken([Condition(rule.format(tmp_path / "ran"))], {"n": 9})
+    assert broken([Condition("max(n, 2) % 4 == 0")], {"n": 9}) and not list(tmp_path.iterdir())
