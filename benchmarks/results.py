@@ -23,6 +23,7 @@ NAMES = (
     "head",
     "folding",
     "zoo",
+    "int8",
     "plugins",
 )
 _FORMAT = 1

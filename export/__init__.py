@@ -8,6 +8,7 @@ from .report import (
     Accuracy,
     ArtifactProfile,
     BatchNormFate,
+    Budget,
     Comparison,
     Condition,
     EngineReport,
@@ -19,6 +20,9 @@ from .report import (
     ParityError,
     ParityReport,
     ProfileReport,
+    Quantisation,
+    QuantisedLayer,
+    QuantizeReport,
     TensorSpec,
     Timing,
     load_report,
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
     from .commands._export import export
     from .commands._fold import fold
     from .commands._profile import profile
+    from .commands._quantize import quantize
     from .commands._triton import write_triton_repository
     from .commands._validation_loss import add_validation_loss
     from .commands._verify import assert_parity, verify
@@ -49,6 +54,7 @@ _HOMES = {
     "load_model": ".load._model",
     "load_weights": ".load._checkpoint",
     "profile": ".commands._profile",
+    "quantize": ".commands._quantize",
     "verify": ".commands._verify",
     "write_triton_repository": ".commands._triton",
 }
@@ -57,6 +63,7 @@ __all__ = [
     "Accuracy",
     "ArtifactProfile",
     "BatchNormFate",
+    "Budget",
     "Comparison",
     "Condition",
     "Engine",
@@ -71,6 +78,9 @@ __all__ = [
     "ParityError",
     "ParityReport",
     "ProfileReport",
+    "Quantisation",
+    "QuantisedLayer",
+    "QuantizeReport",
     "TensorSpec",
     "Timing",
     "add_validation_loss",
@@ -82,6 +92,7 @@ __all__ = [
     "load_report",
     "load_weights",
     "profile",
+    "quantize",
     "verify",
     "write_triton_repository",
 ]

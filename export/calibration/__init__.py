@@ -1,1 +1,1 @@
-"""A graph and batches in; the range of each activation, which a lower precision must hold, out."""
+"""A graph and samples in; ranges, and the graph quantised within an accuracy budget, out."""

@@ -1,16 +1,13 @@
 """The largest value of each activation, from a run of the fp32 graph."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from ..core._files import scratch_folder
 from ..graph._nodes import node_like
-from ..graph._onnx_file import save_onnx
 from ..runtimes._backend import Arrays
-from ..runtimes._onnxruntime import cpu_session, run_session
+from ..runtimes._onnxruntime import run_session, session_of
 
 
 def measure_peaks(model: ir.Model, batches: Iterable[Arrays]) -> dict[str, float]:
@@ -31,10 +28,7 @@ def measure_peaks(model: ir.Model, batches: Iterable[Arrays]) -> dict[str, float
         graph.outputs.append(peak.outputs[0])
     if not values:
         return {}
-    with scratch_folder() as folder:
-        save_onnx(probe, Path(folder, "model.onnx"))
-        session = cpu_session(Path(folder, "model.onnx"), optimised=False)
-        peaks = np.zeros(len(values))
-        for feeds in batches:
-            peaks = np.maximum(peaks, list(run_session(session, feeds).values()))
+    session, peaks = session_of(probe, optimised=False), np.zeros(len(values))
+    for feeds in batches:
+        peaks = np.maximum(peaks, list(run_session(session, feeds).values()))
     return {value.name or "": float(peak) for value, peak in zip(values, peaks, strict=True)}

@@ -7,6 +7,7 @@ from ._doctor import doctor
 from ._export import export
 from ._fold import fold
 from ._profile import profile
+from ._quantize import quantize
 from ._verify import verify
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (export, fold, build, verify, profile, doctor):
+for command in (export, fold, quantize, build, verify, profile, doctor):
     app.command()(command)
 
 

@@ -6,6 +6,7 @@ from typer import Option
 from ..report import ExportReport, ParityError
 from . import _options as options
 from ._build import Batch, Edition, Ranges, Tf32, TimingCache, Turing, Workspace, engine_options
+from ._quantize import FloatPrecision, MaxDrop, Target
 from ._shell import run
 
 
@@ -23,8 +24,11 @@ def export(
         Literal["fold", "keep", "plugin"], Option(help="What becomes of batch norms.")
     ] = "fold",
     precision: Annotated[
-        Literal["fp32", "fp16", "bf16"], Option(help="What would overflow stays fp32.")
+        Literal["fp32", "fp16", "bf16", "int8", "fp8"], Option(help="int8 and fp8 need --data.")
     ] = "fp32",
+    target: Target = None,
+    float_precision: FloatPrecision = None,
+    max_drop: MaxDrop = None,
     cast_io: Annotated[
         bool, Option("--cast-io", help="Give inputs and outputs that precision too.")
     ] = False,
@@ -35,7 +39,9 @@ def export(
         list[str] | None,
         Option(metavar="AXES", help="More dynamic axes: height,width or [INPUT:]AXIS=NAME."),
     ] = None,
-    opset: Annotated[int | None, Option(help="18 by default, and 22 for bf16.")] = None,
+    opset: Annotated[
+        int | None, Option(help="18 by default, 19 for int8 and fp8, and 22 for bf16.")
+    ] = None,
     data: options.Data = None,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -87,6 +93,9 @@ def export(
                 engine=engine,
                 engine_options=flags,
                 triton=triton,
+                target=target,
+                float_precision=float_precision,
+                max_drop=max_drop,
             )
         except ParityError as failure:
             assert isinstance(failure.report, ExportReport)

@@ -1,7 +1,7 @@
 """`export`: model -> ONNX -> fold -> precision -> parity, and only then the file."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 import torch
 
+from ..calibration._budget import split_for
 from ..calibration._peaks import measure_peaks
 from ..capture._captured import Captured
 from ..capture._routes import captures
@@ -20,23 +21,42 @@ from ..engine._profile import resolve_profile
 from ..engine._record import record_path
 from ..graph._marks import read_marks, write_marks
 from ..graph._onnx_file import save_onnx
-from ..graph._specs import input_specs, tensor_specs
+from ..graph._specs import input_specs, quantised_as, tensor_specs
 from ..graph._terms import read_terms, write_terms
 from ..load._example import example_for
-from ..load._inputs import Inputs, as_feeds
+from ..load._inputs import Inputs, as_feeds, as_specs
 from ..load._samples import Data, Samples
-from ..load._torch_model import Model, WithConstants, check_weights, inference_copy, split_constants
+from ..load._torch_model import (
+    Model,
+    WithConstants,
+    check_weights,
+    has_fake_quantisers,
+    inference_copy,
+    split_constants,
+)
 from ..parity._tolerance import check_tolerance
 from ..passes._precision import lower_precision
 from ..passes.fold import fold_graph
 from ..passes.plugins._batch_norm import insert_batch_norm_plugins
 from ..report import Condition, EngineReport, ExportReport, ParityError
+from ._quantize import (
+    KEPT_AS_TRAINED,
+    QDQ_OPSET,
+    QUANTISED,
+    Settings,
+    check_real,
+    keeps_own_nodes,
+    quantised,
+    raise_unless_passed,
+    settings_for,
+)
 from ._triton import check_repository, write_triton_repository
 from ._verify import verified
 
 T = TypeVar("T")
 DEFAULT_OPSET = 18
-BF16_OPSET = 22  # the first in which Conv and the pools take bf16
+# 22 is the first in which Conv and the pools take bf16.
+_LEAST_OPSETS = {"bf16": 22, "int8": QDQ_OPSET, "fp8": QDQ_OPSET}
 
 
 def export(
@@ -56,6 +76,9 @@ def export(
     engine: PathLike | None = None,
     engine_options: Mapping[str, Any] | None = None,
     triton: PathLike | None = None,
+    target: str | None = None,
+    float_precision: str | None = None,
+    max_drop: float | None = None,
 ) -> ExportReport:
     """Writes `model`, as it runs in eval mode, to an ONNX file, and proves that the two agree.
 
@@ -66,7 +89,8 @@ def export(
             text among them is fixed in the graph. None takes the first sample of `data`, or
             else the example that the model carries.
         batch_norm: "fold" into other layers, "keep" as standard nodes, or a TensorRT "plugin".
-        precision: "fp32", "fp16" or "bf16". What would overflow stays in fp32.
+        precision: "fp32", "fp16" or "bf16", where what would overflow stays in fp32. Or "int8"
+            or "fp8", calibrated on `data`.
         cast_io: Give inputs and outputs that precision too.
         static_batch: Fix the batch size at the example's.
         dynamic: More dynamic axes: "height", "width", "depth" or "[INPUT:]AXIS=NAME".
@@ -76,58 +100,46 @@ def export(
         engine: Where to put a TensorRT engine, built once the ONNX file is in place.
         engine_options: Arguments for `build_engine`, such as {"batch": "1:8:32"}.
         triton: A Triton model repository, to put the engine in, or else the ONNX file.
+        target, float_precision, max_drop: For int8 and fp8, as in `quantize`.
     """
     check_choice("batch_norm", batch_norm, ("fold", "keep", "plugin"))
-    check_choice("precision", precision, ("fp32", "fp16", "bf16"))
+    check_choice("precision", precision, ("fp32", "fp16", "bf16", *QUANTISED))
     check_tolerance(tolerance)
-    least_opset = BF16_OPSET if precision == "bf16" else DEFAULT_OPSET
+    least_opset = _LEAST_OPSETS.get(precision, DEFAULT_OPSET)
     if opset is not None and opset < least_opset:
         raise ExportError(f"An export in {precision} needs opset {least_opset} or later.")
     engine_options = engine_options or {}
     _check_destinations(path, data, engine, engine_options, triton, batch_norm)
+    settings = None
+    if precision in QUANTISED:
+        settings = settings_for(precision, target, float_precision, max_drop, cast_io)
+        _check_quantisable(model, settings, data, batch_norm, engine)
+    elif (target, float_precision, max_drop) != (None, None, None):
+        raise ExportError(
+            "--target, --float-precision and --max-drop need --precision int8 or fp8."
+        )
     model, example_inputs = split_constants(model, example_inputs)
     notes = check_weights(inference_copy(model))
     if data is None and precision == "fp16":
         notes.append("Ranges were measured on the example only. Give real data too.")
     example = example_for(model, example_inputs, data)
+    job = _Job(model, str(path), batch_norm, precision, cast_io, settings, check, tolerance, notes)
 
-    def attempt(captured: Captured, draft: Path) -> tuple[ExportReport, Samples]:
-        graph = captured.graph
-        if captured.route != "torch.export" and not check:
-            raise ExportError(
-                f"Only parity makes {captured.route} safe. Leave out --no-verify. "
-                + " ".join(captured.notes[-1:])
-            )
-        samples = example.samples_for(input_specs(graph))
+    def attempt(captured: Captured) -> tuple[ExportReport, Samples]:
+        samples = example.samples_for(input_specs(captured.graph))
         if engine is not None:
-            resolve_profile(
-                samples.specs, engine_options.get("batch"), engine_options.get("ranges") or {}
-            )
-        report = _optimise(graph, str(path), samples, batch_norm, precision, cast_io)
-        report.captured_by, report.notes = captured.route, notes + captured.notes
-        if isinstance(model, torch.export.ExportedProgram) and not _has_dynamic_batch(report):
-            report.notes.append("The captured model fixes the batch size.")
-        _state_terms(graph, model, [] if check else [a for a in captured.assumptions if a.place])
-        report.notes += [
-            f"The file may be right only where {c}." for c in read_terms(graph).conditions
-        ]
-        save_onnx(graph, draft)
-        if check:
-            axes = {size for spec in samples.specs for size in spec.shape if isinstance(size, str)}
-            assumed = captured.assumptions + [Condition(f"{axis} != 1") for axis in sorted(axes)]
-            parity = verified(model, draft, samples, "onnxruntime", tolerance, assumed)
-            report.parity = replace(parity, artifact=str(path))
-            if not parity.passed:
-                report.notes.append(f"{path} was not written.")
-                raise ParityError(report)
-            if parity.conditions:
-                _state_terms(graph, model, parity.conditions)
-                save_onnx(graph, draft)
-        return report, samples
+            ranges = engine_options.get("ranges") or {}
+            resolve_profile(samples.specs, engine_options.get("batch"), ranges)
+        if settings and not keeps_own_nodes(captured.graph, settings):
+            check_real(data)
+            split_for(samples, max_drop)
+        return job.write_floats(captured, samples, draft), samples
 
     with staged(path) as draft:
         found = captures(model, example.inputs, static_batch, dynamic, opset or least_opset)
-        report, samples = _first_that_passes(found, partial(attempt, draft=draft))
+        graph, (report, samples) = _first_that_passes(found, attempt)
+        if job.calibrates(graph):
+            job.write_quantised(graph, samples, report, draft)
         report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
     if engine is not None:
         run = partial(verified, model, data=samples, backend="tensorrt", tolerance=tolerance)
@@ -165,7 +177,20 @@ def _check_destinations(
             raise ExportError("Triton cannot load the plugins. Leave out --batch-norm plugin.")
 
 
-def _first_that_passes(found: Iterator[Captured], attempt: Callable[[Captured], T]) -> T:
+def _check_quantisable(
+    model: Model, settings: Settings, data: Data | None, batch_norm: str, engine: PathLike | None
+) -> None:
+    if not has_fake_quantisers(model):
+        check_real(None if as_specs(data) else data)
+    if batch_norm == "plugin":
+        raise ExportError("The plugins are a reference in floats. Leave out --batch-norm plugin.")
+    if engine is not None and settings.scheme.for_cpu:
+        raise ExportError("TensorRT refuses a CPU's unsigned codes. Use --target tensorrt.")
+
+
+def _first_that_passes(
+    found: Iterator[Captured], attempt: Callable[[Captured], T]
+) -> tuple[ir.Model, T]:
     failures: list[Exception] = []
     while True:
         with step("Tracing the model"):
@@ -173,37 +198,91 @@ def _first_that_passes(found: Iterator[Captured], attempt: Callable[[Captured], 
         if captured is None:
             raise failures[0]
         try:
-            return attempt(captured)
+            return captured.graph, attempt(captured)
         except (ParityError, ExportError) as failure:
             failures.append(failure)
 
 
-def _optimise(
-    graph: ir.Model, path: str, samples: Samples, batch_norm: str, precision: str, cast_io: bool
-) -> ExportReport:
-    """Folding comes before precision, so that each weight is rounded from its folded value."""
-    marks, as_plugins, kept_in_fp32 = read_marks(graph), batch_norm == "plugin", []
-    with step("Folding"):
-        folding = fold_graph(graph, path, keep=batch_norm != "fold")
-    if precision != "fp32":
-        with step(f"Converting to {precision}"):
-            peaks = measure_peaks(graph, (as_feeds(batch.inputs) for batch in samples.batches()))
-            kept_in_fp32 = lower_precision(graph, precision, peaks, cast_io, as_plugins)
-    write_marks(graph, marks)
-    if as_plugins:
-        plugins = set(insert_batch_norm_plugins(graph))
-        for fate in (fate for fate in folding.batch_norms if fate.name in plugins):
-            fate.action, fate.reason = "plugin", ""
-    outputs = tensor_specs(graph.graph.outputs)
-    return ExportReport(path, precision, input_specs(graph), outputs, folding, kept_in_fp32)
+@dataclass
+class _Job:
+    """From a captured graph to a verified draft."""
 
+    model: Model
+    path: str
+    batch_norm: str
+    precision: str
+    cast_io: bool
+    settings: Settings | None
+    check: bool
+    tolerance: float | None
+    notes: list[str]
 
-def _state_terms(graph: ir.Model, model: Model, conditions: list[Condition]) -> None:
-    terms = replace(read_terms(graph), conditions=conditions)
-    if isinstance(model, WithConstants):
-        terms.arguments, terms.constants = model.arguments, model.constants
-    write_terms(graph, terms)
+    def calibrates(self, graph: ir.Model) -> bool:
+        return self.settings is not None and not quantised_as(graph)
 
+    def write_floats(self, captured: Captured, samples: Samples, draft: Path) -> ExportReport:
+        """A graph that is to be quantised is verified here too: 8 bits would hide a small fault."""
+        graph, is_final = captured.graph, not self.calibrates(captured.graph)
+        if captured.route != "torch.export" and not self.check:
+            problem = f"Only parity makes {captured.route} safe. Leave out --no-verify."
+            raise ExportError(" ".join([problem, *captured.notes[-1:]]))
+        report = self._optimise(graph, samples)
+        report.captured_by, report.notes = captured.route, self.notes + captured.notes
+        if quantised_as(graph):
+            report.precision = quantised_as(graph)
+            report.notes.append(KEPT_AS_TRAINED)
+        is_static = all(isinstance(size, int) for spec in report.inputs for size in spec.shape[:1])
+        if is_static and isinstance(self.model, torch.export.ExportedProgram):
+            report.notes.append("The captured model fixes the batch size.")
+        untried = [] if self.check else [a for a in captured.assumptions if a.place]
+        report.notes += [f"The file may be right only where {condition}." for condition in untried]
+        self._save(graph, untried, draft)
+        if self.check:
+            axes = {size for spec in samples.specs for size in spec.shape if isinstance(size, str)}
+            assumed = captured.assumptions + [Condition(f"{axis} != 1") for axis in sorted(axes)]
+            data, tolerance = (samples, self.tolerance) if is_final else (samples.split(2)[0], None)
+            report.parity = verified(self.model, draft, data, "onnxruntime", tolerance, assumed)
+            raise_unless_passed(report)
+            if report.parity.conditions:
+                self._save(graph, report.parity.conditions, draft)
+        return report
 
-def _has_dynamic_batch(report: ExportReport) -> bool:
-    return any(isinstance(size, str) for spec in report.inputs for size in spec.shape[:1])
+    def write_quantised(
+        self, graph: ir.Model, samples: Samples, report: ExportReport, draft: Path
+    ) -> None:
+        assert self.settings is not None
+        result, marks = quantised(graph, read_marks(graph), samples, self.settings, report)
+        write_marks(result, marks)
+        for earlier in draft.parent.iterdir():  # the floats may have needed a side file
+            earlier.unlink()
+        save_onnx(result, draft)
+        report.inputs, report.outputs = input_specs(result), tensor_specs(result.graph.outputs)
+        if self.check:
+            report.parity = verified(self.model, draft, samples, "onnxruntime", self.tolerance)
+            raise_unless_passed(report)
+
+    def _optimise(self, graph: ir.Model, samples: Samples) -> ExportReport:
+        """Folding comes before precision, so that each weight is rounded from its folded value."""
+        marks, as_plugins, kept = read_marks(graph), self.batch_norm == "plugin", []
+        with step("Folding"):
+            folding = fold_graph(graph, self.path, keep=self.batch_norm != "fold")
+        if self.precision in ("fp16", "bf16"):
+            with step(f"Converting to {self.precision}"):
+                peaks = measure_peaks(
+                    graph, (as_feeds(batch.inputs) for batch in samples.batches())
+                )
+                kept = lower_precision(graph, self.precision, peaks, self.cast_io, as_plugins)
+        write_marks(graph, marks)
+        if as_plugins:
+            plugins = set(insert_batch_norm_plugins(graph))
+            for fate in (fate for fate in folding.batch_norms if fate.name in plugins):
+                fate.action, fate.reason = "plugin", ""
+        outputs = tensor_specs(graph.graph.outputs)
+        return ExportReport(self.path, self.precision, input_specs(graph), outputs, folding, kept)
+
+    def _save(self, graph: ir.Model, conditions: list[Condition], draft: Path) -> None:
+        terms = replace(read_terms(graph), conditions=conditions)
+        if isinstance(self.model, WithConstants):
+            terms.arguments, terms.constants = self.model.arguments, self.model.constants
+        write_terms(graph, terms)
+        save_onnx(graph, draft)

@@ -1,20 +1,23 @@
 """What an exported file remembers of its PyTorch model, so that parity can go layer by layer.
 
 Marks refer to values by name. So every pass keeps one rule: a value keeps its name only while it
-keeps its content.
+keeps its content, or its mark says by what each channel was multiplied.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from ..core._errors import ExportError, explained
 
-VERSION = 1
+VERSION = 2  # adds `scale`. A file with no scale is written as version 1, for older releases.
 MARKS_KEY = "trainops.layers"  # on the model
 MODULE_KEY = "trainops.module"  # on a node: the module that it came from
 FOLDED_KEY = "trainops.folded"  # on a node: the batch norms inside it, one a line
+STEP_KEY = "trainops.step"  # on a QuantizeLinear: the step that calibration chose
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,20 @@ class Mark:
     module: str
     call: int
     calls: int
+    scale: Sequence[float] = ()  # the value is the module's result times this, along axis 1
+
+    def applied_to(self, result: np.ndarray) -> np.ndarray:
+        if not self.scale or result.shape[1:2] != (len(self.scale),):
+            return result
+        return result * np.array(self.scale, result.dtype).reshape(-1, *[1] * (result.ndim - 2))
 
 
 def write_marks(model: ir.Model, marks: list[Mark]) -> None:
     layers = [asdict(mark) for mark in _present(model, marks)]
-    model.metadata_props[MARKS_KEY] = json.dumps({"version": VERSION, "layers": layers})
+    for layer in (layer for layer in layers if not layer["scale"]):
+        del layer["scale"]
+    version = VERSION if any("scale" in layer for layer in layers) else 1
+    model.metadata_props[MARKS_KEY] = json.dumps({"version": version, "layers": layers})
 
 
 def read_marks(model: ir.Model) -> list[Mark]:

@@ -74,6 +74,15 @@ def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Modul
     return clone
 
 
+def has_fake_quantisers(model: Model) -> bool:
+    """Those of torch's quantisation-aware training, or of NVIDIA's."""
+    module = user_module(model)
+    return module is None or any(
+        isinstance(layer, FakeQuantizeBase) or "Quantizer" in type(layer).__name__
+        for layer in module.modules()
+    )
+
+
 def _bound(module: nn.Module, fixed: WithConstants) -> nn.Module:
     """A wrapper module would change the names of the layers."""
     names = [name for name in fixed.arguments if name not in fixed.constants]

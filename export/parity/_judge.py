@@ -14,6 +14,7 @@ from ..runtimes._backend import Backend
 from ._layers import compare_layers, marks_of
 from ._outputs import Oracle, OutputJudge
 from ._reference import Reference
+from ._rounded import RoundedOracle
 from ._sizes import Sizes
 from ._task import accuracy_of
 from ._tolerance import tolerance_for
@@ -31,7 +32,7 @@ def judge(
 ) -> None:
     """`assumptions` are the tracer's. The report states those that the artifact depends on."""
     batch = first_batch(runtime, samples)
-    reference = Reference(model, runtime.precision, batch)
+    reference = Reference(model, runtime.precision, batch, exact=not runtime.quantised)
     report.reference = f"PyTorch {str(reference.dtype).removeprefix('torch.')}"
     failing = compare_outputs(reference, runtime, samples, tolerance, report, assumptions)
     wrong = [output.name for output in report.outputs if not output.passed]
@@ -48,7 +49,9 @@ def judge(
 
 
 def first_batch(runtime: Backend, samples: Samples) -> Tensors:
-    return next(samples.batches(Sizes(runtime).takes_batch)).inputs
+    """The one to compare layers on. For a quantised graph, each is held in memory four times."""
+    few = samples.split(2)[0] if runtime.quantised else samples
+    return next(few.batches(Sizes(runtime).takes_batch)).inputs
 
 
 def compare_outputs(
@@ -60,6 +63,8 @@ def compare_outputs(
     assumptions: Sequence[Condition] = (),
 ) -> Tensors | None:
     """On all the data, and then at other sizes. Returns the worst inputs, if any failed."""
+    if runtime.quantised and runtime.graph is not None:
+        oracle = RoundedOracle(oracle, runtime.graph)
     sizes, outputs = Sizes(runtime), OutputJudge(oracle, runtime, tolerance)
     shapes: dict[str, None] = {}
     batch_sizes: set[int] = set()

@@ -10,6 +10,7 @@ from ..runtimes._backend import Backend
 from ..runtimes._onnxruntime import OnnxRuntime
 from ._guess import guess_marks
 from ._reference import Reference
+from ._rounded import compare_rounded_layers
 from ._tolerance import margin_for, tolerance_for
 
 
@@ -38,6 +39,8 @@ def compare_layers(
     expected = reference.layers(batch, marks) if marks else {}
     if not expected or runtime.graph is None:
         return []
+    if runtime.quantised:
+        return compare_rounded_layers(runtime, marks, batch, expected)
     yardsticks, own = reference.own_errors(batch, marks, expected)
     expected = {
         name: array for name, array in expected.items() if own.get(name, math.inf) < math.inf

@@ -17,7 +17,7 @@ from ..report import Comparison
 from ..runtimes._backend import Arrays, Backend, CannotRunHere, largest_difference
 from ._detections import compare_table, tables_in
 from ._task import TaskFigures
-from ._tolerance import margin_for, tolerance_for
+from ._tolerance import MAX_TOLERANCE, margin_for, tolerance_for
 from ._yardstick import Yardstick
 
 LOOKS = 8  # at the reference's own error, before a difference counts as a fault
@@ -50,6 +50,8 @@ class _Pooled:
     noise: float = 0.0
     values: int = 0
     looked: bool = False
+    signal: float = 0.0  # sums of squares, for a quantised artifact
+    lost: float = 0.0
 
 
 class OutputJudge:
@@ -98,7 +100,15 @@ class OutputJudge:
 
     def results(self) -> list[Comparison]:
         for name, result in self._worst.items():
-            if self.tolerance is None and result.tolerance > _TELLS_LITTLE:
+            pooled = self._pooled[name]
+            if result.passed and pooled.lost > MAX_TOLERANCE**2 * pooled.signal > 0:
+                share = math.sqrt(pooled.lost / pooled.signal)
+                result.error, result.problem = None, f"rounding moves it by {share:.0%}"
+                self.notes.append(
+                    "The accuracy has collapsed. --max-drop finds the layers at fault."
+                )
+            is_derived = self.tolerance is None and not self.runtime.quantised
+            if is_derived and result.tolerance > _TELLS_LITTLE:
                 self.notes.append(
                     f"Rounding to {self.precision} alone moves {name} so far that its check "
                     "proves little. Try real inputs, or a higher precision."
@@ -128,16 +138,27 @@ class OutputJudge:
         differences = yardstick.differences(actual)
         pooled.peak = max(pooled.peak, yardstick.peak)
 
+        clips = bool(self.runtime.quantised) and self.tolerance is None
+        if clips:
+            finite = np.isfinite(expected)
+            pooled.signal += float(np.square(expected[finite], dtype=np.float64).sum())
+            pooled.lost += float(
+                np.square(actual[finite] - expected[finite], dtype=np.float64).sum()
+            )
+
         def result() -> Comparison:
             limit = self._limit(pooled)
-            error = yardstick.error(differences, pooled.peak, limit, margin_for(self.precision))
+            error = yardstick.error(
+                differences, pooled.peak, limit, margin_for(self.precision), clips
+            )
             return Comparison(name, error, limit)
 
         for look in range(LOOKS if fine else 1):
             if pooled.looked and result().passed:
                 break
             noise = yardstick.add_noise(others(look)[name])
-            if look == 0 and noise < math.inf:
+            # One clipped sample must not widen the tolerance for all that follow.
+            if look == 0 and noise < math.inf and not (clips and pooled.looked):
                 pooled.noise = max(pooled.noise, noise)
             pooled.looked = True
         return result()

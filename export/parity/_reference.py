@@ -31,7 +31,8 @@ Observer = Callable[[str, int, torch.Tensor], None]  # module, number of its cal
 class Reference:
     shakes_each_step = True
 
-    def __init__(self, model: Model, precision: str, example: Tensors) -> None:
+    def __init__(self, model: Model, precision: str, example: Tensors, exact: bool = True) -> None:
+        """Without `exact` it is float32, which is ample beside 8 bits."""
         check_memory(model, example)
         self.notes: list[str] = []
         self._model = model
@@ -41,9 +42,10 @@ class Reference:
         with explained(f"The model fails on the input {describe(example)}"):
             run_model(self.module, example)
         try:
-            exact = inference_copy(model, torch.float64)
-            run_model(exact, _as(example, torch.float64))
-            self.dtype, self.module = torch.float64, exact
+            if exact:
+                wide = inference_copy(model, torch.float64)
+                run_model(wide, _as(example, torch.float64))
+                self.dtype, self.module = torch.float64, wide
         except (RuntimeError, TypeError, AssertionError) as error:
             self.notes.append(f"The reference is float32. In float64 it fails: {summary(error)}")
             self._bits = self._bits or _BITS_BESIDE_FP32
@@ -76,7 +78,7 @@ class Reference:
 
         def keep(mark: Mark, result: torch.Tensor) -> None:
             # fp32 halves the memory, far below any tolerance
-            expected[mark.value] = result.to(torch.float32, copy=True).numpy()
+            expected[mark.value] = mark.applied_to(result.to(torch.float32, copy=True).numpy())
 
         calls = self._observe_marks(self.module, _as(inputs, self.dtype), marks, keep)
         # Tracing drops unused calls, which would shift the numbers of the others.
@@ -93,7 +95,9 @@ class Reference:
             if (wanted := expected.get(mark.value)) is not None:
                 channels = [-1] if wanted.ndim == 3 else []  # a transformer's come last
                 yardsticks[mark.value] = Yardstick(wanted, fine=False, axes=[1, *channels])
-                largest[mark.value] = yardsticks[mark.value].add_noise(result.numpy())
+                largest[mark.value] = yardsticks[mark.value].add_noise(
+                    mark.applied_to(result.numpy())
+                )
                 yardsticks[mark.value].level_noise()
 
         with self._rounding():

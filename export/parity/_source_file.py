@@ -8,12 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from ..core._errors import ExportError
+from ..graph._flow import after_selection
+from ..graph._marks import Mark
 from ..load._inputs import Tensors, as_feeds, as_specs, random_example, sized
 from ..load._samples import Data, Samples, open_samples
 from ..report import ParityReport
 from ..runtimes._backend import Arrays
 from ..runtimes._onnxruntime import OnnxRuntime
-from ._judge import compare_outputs, conclude
+from ._judge import compare_outputs, conclude, first_batch
+from ._rounded import compare_rounded_layers
 
 _SIZES_TO_TRY = (64, 224)  # for dynamic axes other than the batch
 
@@ -56,8 +59,13 @@ class SourceFile(OnnxRuntime):
 
 
 def compare_files(
-    source: Path, result: Path, data: Data | Samples | None, tolerance: float | None
+    source: Path,
+    result: Path,
+    data: Data | Samples | None,
+    tolerance: float | None,
+    marks: list[Mark] | None = None,
 ) -> ParityReport:
+    """`marks` name values that a quantised result shares with its source."""
     report = ParityReport(str(result), "onnxruntime", "not run", reference="the source file")
     try:
         before = SourceFile(source)
@@ -71,7 +79,15 @@ def compare_files(
     after = OnnxRuntime(result)
     compare_outputs(before, after, samples, tolerance, report)
     report.notes += [note for note in before.notes if "not compared" in note]
-    conclude(report, after, layers_decide=False)
+    if marks:
+        picked, batch = after_selection(after.graph), first_batch(after, samples)
+        marks = [mark for mark in marks if mark.value not in picked]
+        found = before.layer_results(as_feeds(batch), {mark.value: np.zeros(0) for mark in marks})
+        expected = {mark.value: mark.applied_to(found[mark.value]) for mark in marks}
+        present = {value.name for node in after.graph.graph for value in node.outputs}
+        marks = [mark for mark in marks if mark.value in present]
+        report.layers = compare_rounded_layers(after, marks, batch, expected)
+    conclude(report, after, layers_decide=tolerance is None)
     return report
 
 

@@ -62,17 +62,25 @@ class Yardstick:
         difference[actual == self._reference] = 0
         return np.nan_to_num(self._grouped(difference), nan=np.inf, posinf=np.inf)
 
-    def error(self, differences: np.ndarray, peak: float, tolerance: float, margin: float) -> float:
+    def error(
+        self,
+        differences: np.ndarray,
+        peak: float,
+        tolerance: float,
+        margin: float,
+        clips: bool = False,
+    ) -> float:
         """That of the worst group if it fails, and else the largest difference over `peak`.
 
-        Against all zeros, errors are absolute.
+        Against all zeros, errors are absolute. Where the artifact `clips`, its own noise may
+        explain a difference of any size.
         """
         peak, tolerance = peak or 1.0, max(tolerance, 1e-30)
         excused = margin * np.where(self._counts < FEW_VALUES, LUCK, 1) * self._noise
         excused = np.maximum(excused, _APPROXIMATIONS * min(peak, 1))
         scales = np.maximum(self._sizes, excused / tolerance)
-        if not (self._fine and self._reference.size < FEW_VALUES):  # or else the peak may be luck
-            scales = np.minimum(scales, peak)
+        is_luck = self._fine and self._reference.size < FEW_VALUES  # the peak, that is
+        scales = np.minimum(scales, np.maximum(peak, excused / tolerance * (clips or is_luck)))
         scales = np.where(self._ignored, np.maximum(peak, scales), scales)
         worst = float((differences / scales).max())
         return worst if worst > tolerance else min(worst, float(differences.max()) / peak)

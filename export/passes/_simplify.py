@@ -55,15 +55,20 @@ def tidy(model: ir.Model) -> None:
 
 def finish(model: ir.Model) -> None:
     """Stores equal weights and computations once. Before folding, that would make them shared."""
-    passes.RemoveUnusedNodesPass()(model)
-    for node in model.graph.all_nodes():
-        if MODULE_KEY in node.metadata_props:  # runtimes name nodes in errors and profiles
-            node.name = f"{node.metadata_props[MODULE_KEY]}/{node.op_type}"
-    passes.NameFixPass()(model)
+    name_nodes(model)
     passes.DeduplicateHashedInitializersPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)
     passes.OutputFixPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
+
+
+def name_nodes(model: ir.Model) -> None:
+    """Those that are in use. Runtimes name nodes in errors and profiles."""
+    passes.RemoveUnusedNodesPass()(model)
+    for node in model.graph.all_nodes():
+        if MODULE_KEY in node.metadata_props:
+            node.name = f"{node.metadata_props[MODULE_KEY]}/{node.op_type}"
+    passes.NameFixPass()(model)
 
 
 def _remove_neutral_arithmetic(model: ir.Model) -> None:

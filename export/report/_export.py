@@ -6,15 +6,9 @@ from ._base import Report
 from ._engine import EngineReport
 from ._fold import FoldReport
 from ._parity import ParityReport
-from ._sections import Row, Section, count_text, size_text
-from ._types import TensorSpec
-
-
-@dataclass
-class KeptInFp32:
-    name: str
-    op: str
-    reason: str
+from ._quantisation import Quantisation, precision_section
+from ._sections import Section, size_text
+from ._types import KeptInFp32, TensorSpec
 
 
 @dataclass(repr=False)
@@ -31,6 +25,7 @@ class ExportReport(Report):
     captured_by: str = "torch.export"  # or "torch.jit.trace" or "torch.jit.script"
     bytes: int | None = None  # of the file, with its side file
     triton: str | None = None  # the model's folder in the repository
+    quantisation: Quantisation | None = None
 
     @property
     def passed(self) -> bool:
@@ -44,10 +39,10 @@ class ExportReport(Report):
         summary = f"{self.path}, {self.precision}{size}, by {self.captured_by}: {interface}"
         found = [Section("Export", summary, notes=self.notes)]
         found += self.folding._own_sections("" if self.precision == "fp32" else " in fp32")
-        if self.precision != "fp32":
-            rows = [Row([node.name, node.op, node.reason], "warn") for node in self.kept_in_fp32]
-            summary = f"{self.precision}, with {count_text(len(rows), 'node')} kept in fp32"
-            found.append(Section("Precision", summary, "", ["Layer", "Operator", "Why"], rows))
+        found += self.quantisation._sections() if self.quantisation else []
+        floats = self.quantisation.float_precision if self.quantisation else self.precision
+        if floats in ("fp16", "bf16"):
+            found.append(precision_section(floats, self.kept_in_fp32))
         found += (
             self.parity._sections() if self.parity else [Section("Parity", "not checked", "warn")]
         )

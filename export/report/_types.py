@@ -55,3 +55,10 @@ class Accuracy:
     artifact_top1: float
     model_top5: float
     artifact_top5: float
+
+
+@dataclass
+class KeptInFp32:
+    name: str
+    op: str
+    reason: str

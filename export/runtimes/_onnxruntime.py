@@ -20,7 +20,8 @@ from ..graph._nodes import (
     set_attributes,
 )
 from ..graph._onnx_file import load_onnx, save_onnx
-from ..graph._specs import input_specs, precision_of
+from ..graph._specs import input_specs, precision_of, quantised_as
+from ..graph._terms import read_terms
 from ..passes.plugins._batch_norm import replace_plugins
 from ._backend import Arrays, Backend
 
@@ -37,6 +38,7 @@ class OnnxRuntime(Backend):
             inputs=input_specs(graph),
             outputs=[value.name or "" for value in graph.graph.outputs],
             precision=precision_of(graph),
+            quantised=quantised_as(graph),
             graph=graph,
         )
         self.path = path
@@ -49,6 +51,10 @@ class OnnxRuntime(Backend):
         had_plugins = replace_plugins(self.graph)
         if had_plugins:
             self.notes.append("Standard operators stood in for the TensorRT plugins.")
+        if self.quantised and not _is_for_cpu(self.graph):
+            self.notes.append(
+                f"{self.quantised} was emulated: values were rounded, and multiplied as floats."
+            )
         if self.precision == "fp16":
             self.notes.append("On a CPU, ONNX Runtime computes most fp16 nodes in fp32.")
         if self.precision == "bf16":
@@ -59,7 +65,7 @@ class OnnxRuntime(Backend):
         return had_plugins or self.precision == "bf16"
 
     def session(self, path: Path) -> Any:
-        return cpu_session(path, self.optimised)
+        return cpu_session(path, self.optimised, _is_for_cpu(self.graph))
 
     def session_for(self, model: ir.Model) -> Any:
         with scratch_folder() as folder:
@@ -75,11 +81,23 @@ class OnnxRuntime(Backend):
         return run_session(self.session_for(with_outputs(self.graph, list(references))), feeds)
 
 
-def cpu_session(path: Path, optimised: bool) -> Any:
+def session_of(model: ir.Model, optimised: bool) -> Any:
+    with scratch_folder() as folder:
+        save_onnx(model, folder / "model.onnx")
+        return cpu_session(folder / "model.onnx", optimised, _is_for_cpu(model))
+
+
+def _is_for_cpu(model: ir.Model) -> bool:
+    return read_terms(model).target == "onnxruntime"
+
+
+def cpu_session(path: Path, optimised: bool, integer_kernels: bool) -> Any:
+    """Those kernels overflow on some CPUs, unless the weights were rounded for them."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.disable_quant_qdq", "0" if integer_kernels else "1")
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with explained(f"ONNX Runtime cannot load {path.name}"):

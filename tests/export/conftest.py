@@ -5,7 +5,8 @@ import torch
 
 from tests.export.engine.support import Net, images, trained, write_graph
 from tests.export.models import small_net
-from trainops_export import Engine, build_engine, export
+from tests.export.quantised import patterns, pictures
+from trainops_export import Engine, build_engine, export, quantize
 from trainops_export.runtimes._backend import CannotRunHere
 
 
@@ -69,3 +70,24 @@ def relu(tmp_path):
 def pooling(tmp_path):
     text = "(float[batch, 3, height, width] x) => (float[batch, 3, 1, 1] y) {y = GlobalMaxPool(x)}"
     return write_graph(tmp_path / "pooling.onnx", text)
+
+
+@pytest.fixture(scope="session")
+def float_patterns(tmp_path_factory):
+    path = tmp_path_factory.mktemp("patterns") / "fp32.onnx"
+    export(patterns(), pictures(1), path, check=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def quantised(float_patterns, tmp_path_factory):
+    """`quantised(precision, target)`: the verified file of `patterns()`, and its report."""
+
+    @functools.cache
+    def make(precision, target):
+        path = tmp_path_factory.mktemp("quantised") / "net.onnx"
+        return path, quantize(
+            float_patterns, path, pictures(128), precision=precision, target=target
+        )
+
+    return lambda precision="int8", target="tensorrt": make(precision, target)

@@ -10,12 +10,15 @@ import onnx_ir as ir
 
 from ...graph._marks import layer_name
 from ...graph._nodes import attribute
+from . import _rounded_weight
 from ._affine import Affine, Inexact
 from ._plan import Plan
 from ._weights import bias_of, weight_of
 
 
 def backward(plan: Plan, node: ir.Node, affine: Affine) -> None:
+    if _rounded_weight.has_rounded_weight(node):
+        return _rounded_weight.backward(plan, node, affine)
     weight, bias = scaled_outputs(node, affine)
     plan.set_weight(node, weight)
     plan.set_bias(node, bias)

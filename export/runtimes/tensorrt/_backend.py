@@ -29,12 +29,15 @@ class TensorRT(Backend):
         if (record := engine.record) is None:
             self.notes.append(f"With no {record_path(path).name}, the tolerance is that of TF32.")
             return
-        if not record.tf32 or record.precision != "fp32":
+        if record.precision in ("int8", "fp8"):
+            self.quantised, self.precision = record.precision, "fp16"
+        elif not record.tf32 or record.precision != "fp32":
             self.precision = record.precision
         if source := source_of(path, record):
             self.graph = load_onnx(source)
         else:
-            self.notes.append(f"Layers need {record.onnx}, which is missing or has changed.")
+            needs = "Layers and the tolerance need" if self.quantised else "Layers need"
+            self.notes.append(f"{needs} {record.onnx}, which is missing or has changed.")
 
     def run(self, feeds: Arrays) -> Arrays:
         outputs = self.engine(**feeds)

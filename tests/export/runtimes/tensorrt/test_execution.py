@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.export.engine.support import builds_engines, images, with_wrong_variance
+from tests.export.quantised import patterns, pictures
 from trainops_export import Engine, add_validation_loss, build_engine, export, profile, verify
 from trainops_export.engine._editions import installed_editions
 
@@ -74,3 +75,12 @@ def test_an_engine_is_profiled(built):
     (result,) = profile(built(), batch=[1, 16], seconds=0.05).artifacts
     assert all(t.upload_ms > 0 and t.compute_ms > 0 and t.download_ms > 0 for t in result.timings)
     assert any(layer.name.startswith("convs.") for layer in result.layers)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_quantised_engine_passes(quantised, tmp_path, precision):
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("fp8 needs Ada or later")
+    build_engine(quantised(precision)[0], tmp_path / "net.engine")
+    report = verify(patterns(), tmp_path / "net.engine", pictures(64, seed=1))
+    assert report.passed and report.precision == precision, report

@@ -1,0 +1,186 @@
+"""INT8 beside onnxruntime.quantization and, if `nvidia-modelopt[onnx]` is installed, ModelOpt.
+
+TRAINOPS_PHOTOS names a folder of ImageNet photographs, each named by its class: 007.jpg.
+TRAINOPS_FASHION names the folder of Fashion-MNIST's four .gz files. Either may be left out.
+TRAINOPS_BENCHMARK_CACHE keeps trained weights, fp32 files and the peers' files between runs.
+"""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import timm
+import torch
+from PIL import Image
+
+import trainops_export
+from benchmarks import fashion
+from benchmarks.folding import latencies, seconds
+from benchmarks.int8_peers import peers
+from benchmarks.table import Table
+
+PRETRAINED = ("resnet18.a1_in1k", "resnet50.a1_in1k")
+TRAINED = ("mobilenetv3_large_100", "efficientnet_b0", "repvgg_a0")
+CALIBRATION, JUDGED_FASHION = 64, 5000
+
+
+@dataclass
+class Task:
+    name: str
+    model: torch.nn.Module
+    calibration: np.ndarray
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def photographs(name: str) -> Task:
+    model = timm.create_model(name, pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    files = sorted(Path(os.environ["TRAINOPS_PHOTOS"]).glob("*.jpg"))
+    files = [files[index] for index in np.random.default_rng(0).permutation(len(files))]
+    x = np.stack([prepare(Image.open(file).convert("RGB")) for file in files])
+    labels = np.array([int(file.stem) for file in files])
+    return Task(name, model, x[:CALIBRATION], x[CALIBRATION:], labels[CALIBRATION:])
+
+
+def clothes(name: str, cache: Path) -> Task:
+    folder = Path(os.environ["TRAINOPS_FASHION"])
+    x, labels = (
+        part[:JUDGED_FASHION].contiguous().numpy() for part in fashion.load(folder, "t10k")
+    )
+    calibration = fashion.load(folder, "train")[0][: 4 * CALIBRATION].contiguous().numpy()
+    return Task(name, fashion.trained(name, folder, cache), calibration, x, labels)
+
+
+def tasks(cache: Path) -> Iterator[Task]:
+    if "TRAINOPS_PHOTOS" in os.environ:
+        yield from map(photographs, PRETRAINED)
+    if "TRAINOPS_FASHION" in os.environ:
+        yield from (clothes(name, cache) for name in TRAINED)
+
+
+def scores(path: Path, images: np.ndarray, integer_kernels: bool = False) -> np.ndarray:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(not integer_kernels)))
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    batches = np.array_split(images, max(images.size // 2**18, 1))
+    return np.concatenate([session.run(None, {"x": x})[0] for x in batches if len(x)])
+
+
+def kept_scores(path: Path, images: np.ndarray) -> np.ndarray:
+    if not (file := path.with_suffix(".npy")).exists():
+        np.save(file, scores(path, images))
+    return np.load(file)
+
+
+def others(task: Task, cache: Path) -> tuple[Path, dict[tuple[str, str], Path]]:
+    """The fp32 file, and each peer's."""
+    source, files = cache / f"{task.name}.onnx", {}
+    if not source.exists():
+        trainops_export.export(task.model, task.images[:1], source, opset=19, check=False)
+    kept_scores(source, task.images)
+    for (target, name), quantise in peers().items():
+        path = files[target, name] = cache / f"{task.name}.{target}.{name}.onnx"
+        if not path.exists():
+            quantise(source, path, task.calibration)
+        kept_scores(path, task.images)
+    return source, files
+
+
+def figures(found: np.ndarray, exact: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    top1, before = (100 * float(np.mean(y.argmax(1) == labels)) for y in (found, exact))
+    return {
+        "Top-1": f"{top1:.2f}",
+        "Lost": f"{before - top1:.2f}",
+        "Agreement": f"{100 * np.mean(found.argmax(1) == exact.argmax(1)):.2f}",
+        "Logit error": f"{100 * np.linalg.norm(found - exact) / np.linalg.norm(exact):.1f}",
+    }
+
+
+def engine_bytes(path: Path, folder: Path) -> int:
+    return trainops_export.build_engine(path, folder / "model.engine", batch=1).bytes
+
+
+def whole_command(task: Task, folder: Path) -> float:
+    """Processor seconds from the model and 256 pictures to a verified file."""
+    (pictures := folder / "pictures").mkdir()
+    for file in sorted(Path(os.environ["TRAINOPS_PHOTOS"]).glob("*.jpg"))[:256]:
+        (pictures / file.name).symlink_to(file.resolve())
+    export = partial(trainops_export.export, task.model, None, folder / "whole.onnx")
+    return seconds(partial(export, data=pictures, precision="int8"))
+
+
+def measure(task: Task, cache: Path, folder: Path, accuracy: Table, costs: Table) -> None:
+    source, files = others(task, cache)
+    exact = kept_scores(source, task.images)
+    for target in "onnxruntime", "tensorrt":
+        path, start = folder / f"{target}.onnx", time.process_time()
+        report = trainops_export.quantize(
+            source, path, task.calibration, target=target, check=False
+        )
+        assert report.quantisation is not None
+        own = {
+            "INT8 share": 100 * report.quantisation.share,
+            "Seconds": time.process_time() - start,
+        }
+        results = {"trainops": scores(path, task.images, target == "onnxruntime")}
+        results |= {
+            n: kept_scores(file, task.images) for (t, n), file in files.items() if t == target
+        }
+        for name, found in results.items():
+            row: dict[str, Any] = {"Model": task.name, "Target": target, "By": name}
+            row |= figures(found, exact, task.labels) | (own if name == "trainops" else {})
+            accuracy.rows.append(row)
+            print(row, flush=True)
+    if task.name in PRETRAINED:
+        peer = files["onnxruntime", "onnxruntime.quantization"]
+        times = latencies([source, peer, folder / "onnxruntime.onnx"])
+        cost: dict[str, Any] = {"Model": task.name}
+        cost |= dict(zip(["fp32, ms", "Peer, ms", "trainops, ms"], times, strict=True))
+        cost["Engine size"] = engine_bytes(folder / "tensorrt.onnx", folder) / engine_bytes(
+            source, folder
+        )
+        cost["256 pictures, s"] = whole_command(task, folder) if "50" in task.name else None
+        costs.rows.append(cost)
+        print(cost, flush=True)
+
+
+def run() -> list[Table]:
+    torch.set_num_threads(1)
+    if not {"TRAINOPS_PHOTOS", "TRAINOPS_FASHION"} & os.environ.keys():
+        raise SystemExit(__doc__)
+    accuracy = Table(
+        "INT8: accuracy in percent, and points lost against fp32",
+        f"The ResNets are pretrained. {CALIBRATION} of 500 ImageNet photographs (Deng et al., "
+        "2009) calibrate, and the others judge, so one picture is 0.23 points: agreement and the "
+        "logits' relative error are the steadier figures. The other networks are trained for one "
+        f"epoch on Fashion-MNIST (Xiao et al., 2017) at 32x32, calibrated on {4 * CALIBRATION} "
+        f"training pictures and judged on {JUDGED_FASHION:,} test pictures. There is no accuracy "
+        "budget. The peers have their default calibration, with weights for each channel. "
+        "trainops' CPU files run on the integer kernels. All others are rounded as written and "
+        "multiplied as floats, which spares the peer the overflow of a CPU without VNNI. The share "
+        "is of the multiply-adds, and the seconds are the processor's, without verification.",
+    )
+    has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
+    costs = Table(
+        "INT8: latency, size of the engine, and time to export",
+        "Latency is processor time at batch 1 on one thread of ONNX Runtime's CPU provider, beside "
+        f"`onnxruntime.quantization`, on a CPU {'with' if has_vnni else '**without**'} VNNI. The "
+        "size is that of the TensorRT-RTX engine over the fp32 one's. The last column is the "
+        "processor time of `export` from the model and a folder to a verified INT8 file.",
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(os.environ.get("TRAINOPS_BENCHMARK_CACHE", scratch))
+        cache.mkdir(parents=True, exist_ok=True)
+        for task in tasks(cache):
+            with tempfile.TemporaryDirectory() as folder:
+                measure(task, cache, Path(folder), accuracy, costs)
+    return [accuracy, costs]

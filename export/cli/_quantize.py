@@ -1,0 +1,61 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from ..report import QuantizeReport
+from . import _options as options
+from ._shell import run
+
+Target = Annotated[
+    Literal["tensorrt", "onnxruntime"] | None,
+    Option(help="What is to fuse the Q/DQ nodes. Default: tensorrt. onnxruntime is for a CPU."),
+]
+FloatPrecision = Annotated[
+    Literal["fp32", "fp16"] | None,
+    Option(help="Of what is not quantised. Default: fp16 for tensorrt, and else fp32."),
+]
+MaxDrop = Annotated[
+    float | None,
+    Option(metavar="POINTS", help="Of top-1, or without labels of agreement, that may be lost."),
+]
+
+
+def quantize(
+    source: Annotated[Path, Argument(metavar="IN.onnx", help="An fp32 file from any framework.")],
+    output: options.Output,
+    data: options.Data = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.Resize = None,
+    interpolation: options.Interpolation = None,
+    precision: Annotated[Literal["int8", "fp8"], Option(help="fp8 needs Ada or later.")] = "int8",
+    target: Target = None,
+    float_precision: FloatPrecision = None,
+    max_drop: MaxDrop = None,
+    tolerance: options.Tolerance = None,
+    check: options.Verify = True,
+    reports: options.Reports = None,
+) -> None:
+    """Fold an ONNX file, quantise it on real data, and verify the result."""
+
+    def job() -> QuantizeReport:
+        from ..commands import _quantize
+
+        samples = options.data_from(data, mean, std, resize, interpolation)
+        _quantize.check_real(samples)
+        assert samples is not None
+        return _quantize.quantize(
+            source,
+            output,
+            samples,
+            precision=precision,
+            target=target or "tensorrt",
+            float_precision=float_precision,
+            max_drop=max_drop,
+            tolerance=tolerance,
+            check=check,
+        )
+
+    replaced = source.resolve() == output.resolve()
+    run(job, reports, inputs=[data, None if replaced else source], outputs=[output])

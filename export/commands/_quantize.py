@@ -1,0 +1,203 @@
+"""`quantize`: fold -> calibrate -> Q/DQ within the budget -> parity, and only then the file."""
+
+import math
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+from onnxscript import version_converter
+
+from ..calibration._budget import search, split_for
+from ..calibration._quantiser import Quantiser
+from ..core._errors import ExportError, check_choice, explained
+from ..core._files import PathLike, check_outputs, existing_file, scratch_folder, staged
+from ..core._progress import step
+from ..graph._marks import Mark, layer_name, read_marks, write_marks
+from ..graph._onnx_file import load_onnx, save_onnx
+from ..graph._specs import input_specs, precision_of, quantised_as
+from ..load._inputs import as_specs
+from ..load._samples import Data, Samples, open_samples
+from ..parity._source_file import compare_files
+from ..parity._tolerance import check_tolerance
+from ..passes.fold import fold_graph
+from ..passes.quantise._grid import Scheme
+from ..passes.quantise._layers import products
+from ..report import ExportReport, ParityError, Quantisation, QuantizeReport
+
+QUANTISED = ("int8", "fp8")
+QDQ_OPSET = 19  # the first whose Q and DQ take fp16 and fp8
+KEPT_AS_TRAINED = "The model has Q/DQ nodes of its own. They were kept, and nothing was calibrated."
+_FEW_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    scheme: Scheme
+    float_precision: str
+    max_drop: float | None
+    cast_io: bool = False
+
+
+def settings_for(
+    precision: str,
+    target: str | None,
+    float_precision: str | None,
+    max_drop: float | None,
+    cast_io: bool = False,
+) -> Settings:
+    check_choice("precision", precision, QUANTISED)
+    check_choice("target", target := target or "tensorrt", ("tensorrt", "onnxruntime"))
+    float_precision = float_precision or ("fp16" if target == "tensorrt" else "fp32")
+    check_choice("float_precision", float_precision, ("fp32", "fp16"))
+    if target == "onnxruntime" and (precision, float_precision) != ("int8", "fp32"):
+        raise ExportError(
+            "ONNX Runtime's CPU kernels take int8 with the rest in fp32. For fp8 or fp16, use "
+            "--target tensorrt."
+        )
+    if max_drop is not None and not (0 < max_drop <= 100 and math.isfinite(300 / max_drop)):
+        raise ExportError(f"--max-drop is in points, above 0 and up to 100, not {max_drop}.")
+    return Settings(Scheme(precision, target), float_precision, max_drop, cast_io)
+
+
+def quantize(
+    onnx_in: PathLike,
+    onnx_out: PathLike,
+    data: Data,
+    *,
+    precision: str = "int8",
+    target: str = "tensorrt",
+    float_precision: str | None = None,
+    max_drop: float | None = None,
+    tolerance: float | None = None,
+    check: bool = True,
+) -> QuantizeReport:
+    """Folds an fp32 ONNX file from any framework, and quantises it. The paths may be the same.
+
+    If the budget cannot hold or parity fails, this raises ParityError and writes nothing.
+
+    Args:
+        data: Real inputs, a file of them, or an `ImageFolder`.
+        precision: "int8" or "fp8".
+        target: The runtime that is to fuse the Q/DQ nodes: "tensorrt", or "onnxruntime" on a CPU.
+        float_precision: Of what is not quantised. By default, fp16 for TensorRT and else fp32.
+        max_drop: Points of top-1, or without labels of agreement, that may be lost.
+    """
+    settings = settings_for(precision, target, float_precision, max_drop)
+    check_tolerance(tolerance)
+    source = existing_file(onnx_in, "ONNX file")
+    check_outputs([onnx_out], [data])
+    check_real(None if as_specs(data) else data)
+    model = load_onnx(source)
+    samples, marks = open_samples(data, input_specs(model)), read_marks(model)
+    if not (is_trained := keeps_own_nodes(model, settings)):
+        split_for(samples, max_drop)
+        _prepare(model, source)
+    with staged(onnx_out) as draft, scratch_folder() as folder:
+        with (
+            step("Folding"),
+            explained(f"{source} is not a valid model", "Try onnx.checker on it."),
+        ):
+            report = QuantizeReport(str(onnx_out), fold_graph(model, str(onnx_out)))
+        if marks:
+            write_marks(model, marks)
+        save_onnx(model, folded := draft if is_trained else folder / "folded.onnx")
+        if check:
+            with step("Comparing the folded graph with the source"):
+                few = samples if is_trained else samples.split(2)[0]
+                report.parity = compare_files(
+                    source, folded, few, tolerance if is_trained else None
+                )
+            raise_unless_passed(report)
+        if is_trained:
+            report.notes.append(KEPT_AS_TRAINED)
+        else:
+            own = read_marks(model)
+            layers = [Mark(n.outputs[0].name or "", layer_name(n), 0, 1) for n in products(model)]
+            result, rescaled = quantised(model, own or layers, samples, settings, report)
+            if own:
+                write_marks(result, rescaled)
+            save_onnx(result, draft)
+            if check:
+                report.parity = compare_files(folded, draft, samples, tolerance, rescaled)
+                raise_unless_passed(report)
+        report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
+    return report
+
+
+def quantised(
+    model: ir.Model,
+    marks: list[Mark],
+    samples: Samples,
+    settings: Settings,
+    report: ExportReport | QuantizeReport,
+) -> tuple[ir.Model, list[Mark]]:
+    """From a folded fp32 graph. Fills in the report, and raises if the budget cannot hold."""
+    calibration, unseen = split_for(samples, settings.max_drop)
+    scheme, budget, report.parity = settings.scheme, None, None
+    quantiser = Quantiser(model, calibration, scheme, settings.float_precision, settings.cast_io)
+    layers = list(quantiser.layers)
+    if settings.max_drop is not None:
+        layers, budget, notes = search(quantiser, calibration, unseen, settings.max_drop)
+        report.notes += notes
+    with step("Rounding the weights"):
+        result = quantiser.build(layers)
+    report.kept_in_fp32 = quantiser.kept_in_fp32
+    report.quantisation = Quantisation(
+        scheme.precision,
+        scheme.target,
+        settings.float_precision,
+        len(calibration),
+        len(quantiser.scales),
+        quantiser.describe(set(layers)),
+        budget,
+    )
+    if len(calibration) < _FEW_SAMPLES:
+        report.notes.append(
+            f"Ranges from so few samples will clip others. Give {_FEW_SAMPLES} or more."
+        )
+    if budget and not budget.holds:
+        report.notes.append(
+            f"Even one {scheme.precision} layer loses too much, so {report.path} was not written. "
+            "Raise --max-drop, or export in fp16."
+        )
+        raise ParityError(report)
+    return result, quantiser.rescaled(marks)
+
+
+def check_real(data: Data | None) -> None:
+    if data is None:
+        raise ExportError(
+            "Calibration needs real data: the ranges of random inputs would ruin the accuracy. "
+            "Give --data, as a folder of pictures or a file of inputs."
+        )
+
+
+def keeps_own_nodes(model: ir.Model, settings: Settings) -> bool:
+    """Whether the graph has Q/DQ nodes already, as from quantisation-aware training."""
+    own = quantised_as(model)
+    if own and (own != settings.scheme.precision or settings.max_drop is not None):
+        raise ExportError(
+            f"The model has {own} Q/DQ nodes of its own, which stay as they are. Ask for {own}, "
+            "and leave out --max-drop."
+        )
+    return bool(own)
+
+
+def raise_unless_passed(report: ExportReport | QuantizeReport) -> None:
+    assert report.parity is not None
+    report.parity = replace(report.parity, artifact=report.path)
+    if not report.parity.passed:
+        report.notes.append(f"{report.path} was not written.")
+        raise ParityError(report)
+
+
+def _prepare(model: ir.Model, source: PathLike) -> None:
+    if precision_of(model) != "fp32":
+        raise ExportError(f"{source} is in {precision_of(model)}. Quantise the fp32 file.")
+    if any(node.domain == "trainops" for node in model.graph):
+        raise ExportError(f"{source} holds plugins. Quantise a file with folded batch norms.")
+    if model.opset_imports.get("", 0) < QDQ_OPSET:
+        with explained(f"Cannot bring {source} to opset {QDQ_OPSET}", "Export it in that opset."):
+            version_converter.convert_version(model, QDQ_OPSET, fallback=True)
+            if model.opset_imports[""] != QDQ_OPSET:
+                raise ValueError("ONNX has no rule for one of its operators")
+    model.ir_version = max(model.ir_version, 10)

@@ -1,0 +1,191 @@
+"""Parity for a quantised graph: each error is held against what the rounding explains.
+
+What it explains is measured, as the difference between two copies of the graph. The plain one
+rounds no activation. The noisy one rounds them all, and moves each weight by up to half its step.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ..graph._flow import on_data
+from ..graph._marks import STEP_KEY, Mark, folded_before
+from ..graph._nodes import (
+    add_initializer,
+    append_after,
+    attribute,
+    node_like,
+    op_type,
+    required_input,
+)
+from ..load._inputs import Tensors, as_feeds
+from ..report import Comparison
+from ..runtimes._backend import Arrays, Backend
+from ..runtimes._onnxruntime import run_session, session_of, with_outputs
+from ._outputs import Oracle
+from ._tolerance import FEW_VALUES, LUCK, margin_for, tolerance_for
+
+
+class RoundedOracle:
+    """The reference, whose own error is that of the artifact's rounding steps."""
+
+    shakes_each_step = False
+
+    def __init__(self, exact: Oracle, graph: ir.Model) -> None:
+        self._exact, self._graph = exact, graph
+        self._last: tuple[Tensors | None, Arrays] = None, {}
+
+    def results(self, inputs: Tensors) -> Arrays:
+        if self._last[0] is not inputs:
+            self._last = inputs, self._exact.results(inputs)
+        return self._last[1]
+
+    def rough_results(self, inputs: Tensors, look: int) -> Arrays:
+        expected = self.results(inputs)
+        plain, noisy = (list(run_session(s, as_feeds(inputs)).values()) for s in self._sessions)
+        found = dict(expected)
+        for (name, y), before, after in zip(expected.items(), plain, noisy, strict=False):
+            is_aligned = y.dtype.kind == "f" and y.shape == before.shape == after.shape
+            with np.errstate(invalid="ignore"):
+                found[name] = y + np.nan_to_num(after - before) if is_aligned else after
+        return found
+
+    def runs(self, inputs: Tensors) -> bool:
+        return self._exact.runs(inputs)
+
+    def other_paths(self, inputs_at: Callable[[int], Tensors], sizes: list[int]) -> list[int]:
+        return self._exact.other_paths(inputs_at, sizes)
+
+    @cached_property
+    def _sessions(self) -> list[Any]:
+        copies = (change(self._graph.clone()) for change in (_plain, _noisy))
+        return [session_of(copy, optimised=False) for copy in copies]
+
+
+def compare_rounded_layers(
+    runtime: Backend, marks: list[Mark], batch: Tensors, expected: Arrays
+) -> list[Comparison]:
+    """Each layer starts from the reference's values, so that its error is its own."""
+    assert runtime.graph is not None
+    marks = [mark for mark in marks if mark.value in expected]
+    if not marks:
+        return []
+    cut, feeds = with_outputs(runtime.graph, [mark.value for mark in marks]), as_feeds(batch)
+    for value in list(cut.graph.outputs):
+        given = ir.val(f"{value.name}.given", value.dtype)
+        for node, index in list(value.uses()):
+            node.replace_input_with(index, given)
+        cut.graph.inputs.append(given)
+        feeds[given.name or ""] = expected[value.name or ""]
+    actual, plain, noisy = (
+        run_session(session_of(copy, optimised=False), feeds)
+        for copy in (cut, _plain(cut.clone()), _noisy(cut.clone()))
+    )
+    folded, problems = folded_before(runtime.graph, marks), _wrong_steps(runtime.graph, marks)
+    layers = []
+    for mark in marks:
+        name = mark.value
+        noise = noisy[name].astype(np.float32) - plain[name]
+        layers.append(layer := _compare(mark.module, actual[name], expected[name], noise, runtime))
+        layer.folded = [other for other in folded[name] if other != mark.module]
+        if name in problems:
+            layer.error, layer.problem = None, problems[name]
+    return layers
+
+
+def _compare(
+    name: str, actual: np.ndarray, expected: np.ndarray, noise: np.ndarray, runtime: Backend
+) -> Comparison:
+    """The channel whose error lies furthest above its noise speaks for the layer."""
+    least, finite = tolerance_for(0, runtime.precision, FEW_VALUES), np.isfinite(expected)
+    if actual.shape != expected.shape or not np.isfinite(actual[finite]).all():
+        return Comparison(name, None, least, "not finite, or of another shape")
+    peak = float(np.abs(expected).max(where=finite, initial=0)) or 1.0
+    axis = min(-1 if expected.ndim == 3 else 1, expected.ndim - 1) % max(expected.ndim, 1)
+    others = tuple(other for other in range(expected.ndim) if other != axis)
+
+    def spread(x: np.ndarray) -> np.ndarray:
+        x = np.where(finite, x, 0) / np.float32(peak)
+        return np.atleast_1d(np.sqrt(np.square(x).mean(others))) if x.size else np.zeros(1)
+
+    with np.errstate(invalid="ignore"):
+        errors, explained = spread(actual - expected), np.nan_to_num(spread(noise))
+    # One channel's noise may be small by luck, so none is held to less than the layer's.
+    explained = np.maximum(explained, np.sqrt(np.square(explained).mean()))
+    margin = margin_for(runtime.quantised) * (LUCK if expected.size < FEW_VALUES else 1)
+    if expected.size < FEW_VALUES * len(errors):  # the largest of many single errors is larger
+        margin *= 1.5
+    limits = margin * explained + least
+    worst = int((errors / limits).argmax())
+    return Comparison(name, float(errors[worst]), float(limits[worst]))
+
+
+def _dequantisers(model: ir.Model) -> tuple[list[tuple[ir.Node, ir.Node]], list[ir.Node]]:
+    """The Q and DQ of each activation, and the DQ of each weight."""
+    data, pairs, weights = on_data(model), [], []
+    for node in (node for node in model.graph if op_type(node) == "DequantizeLinear"):
+        source = required_input(node)
+        if source not in data:
+            weights += [node] if source.dtype != ir.DataType.INT32 else []
+        elif (producer := source.producer()) and op_type(producer) == "QuantizeLinear":
+            pairs.append((producer, node))
+    return pairs, weights
+
+
+def _plain(model: ir.Model) -> ir.Model:
+    for quantise, dequantise in _dequantisers(model)[0]:
+        dequantise.op_type = "Identity"
+        dequantise.attributes.clear()
+        dequantise.resize_inputs(1)
+        dequantise.replace_input_with(0, quantise.inputs[0])
+    passes.RemoveUnusedNodesPass()(model)
+    return model
+
+
+def _noisy(model: ir.Model) -> ir.Model:
+    (pairs, weights), random = _dequantisers(model), np.random.default_rng(0)
+    for quantise, dequantise in pairs:  # a pair whose halves disagree is no rounding
+        for index in range(1, min(len(quantise.inputs), len(dequantise.inputs))):
+            dequantise.replace_input_with(index, quantise.inputs[index])
+    for node in weights:
+        stored, steps, weight = required_input(node), _step_of(node), node.outputs[0]
+        if steps is None or steps.ndim > 1 or stored.shape is None or not stored.shape.is_static():
+            continue
+        shape, dtype = stored.shape.numpy(), steps.dtype
+        noise = random.random(shape, np.float32) - 0.5
+        if stored.dtype is not None and stored.dtype.is_floating_point():
+            op, noise = "Mul", 1 + noise / 11  # between the steps of 1/8 and 1/16 of three bits
+        else:
+            axis = attribute(node, "axis", 1) % max(len(shape), 1)
+            op = "Add"
+            noise *= steps.reshape([-1 if a == axis else 1 for a in range(len(shape))])
+        constant = add_initializer(model.graph, f"{weight.name}.noise", noise.astype(dtype))
+        append_after(weight, node_like(weight, op, [weight, constant]))
+    return model
+
+
+def _step_of(node: ir.Node) -> np.ndarray | None:
+    tensor = ir.convenience.get_const_tensor(required_input(node, 1))
+    return None if tensor is None else tensor.numpy()
+
+
+def _wrong_steps(model: ir.Model, marks: list[Mark]) -> Mapping[str, str]:
+    """A step that is not the calibrated one, by the first marked value that it reaches."""
+    marked, found = {mark.value for mark in marks}, {}
+    for quantise, dequantise in _dequantisers(model)[0]:
+        stored = [_step_of(node) for node in (quantise, dequantise)]
+        steps = [float(step.item()) for step in stored if step is not None and step.size == 1]
+        wanted = float(quantise.metadata_props.get(STEP_KEY, steps[0] if steps else 0))
+        if wrong := [step for step in steps if not np.isclose(step, wanted, 1e-3, 0)]:
+            reached = {dequantise.outputs[0]}
+            for node in model.graph:
+                if node is dequantise or reached.intersection(node.inputs):
+                    reached.update(node.outputs)
+                    if (name := node.outputs[0].name or "") in marked:
+                        found[name] = f"its input's step is {wrong[0]:.3g}, not {wanted:.3g}"
+                        break
+    return found

@@ -1,0 +1,114 @@
+"""What was quantised, and at what cost. A stored format."""
+
+from dataclasses import dataclass, field
+
+from ._base import Report
+from ._fold import FoldReport
+from ._parity import ParityReport
+from ._sections import Bar, Row, Section, count_text, size_text
+from ._types import KeptInFp32
+
+_SHOWN = 10
+
+
+@dataclass
+class QuantisedLayer:
+    name: str
+    op: str
+    share: float  # of all multiply-adds
+    harm: float | None  # noise over signal
+    reason: str = ""  # why it is not quantised
+
+
+@dataclass
+class Budget:
+    """In points, on samples that calibration did not see."""
+
+    max_drop: float
+    measure: str  # "top-1" or "agreement"
+    drop: float
+    standard_error: float
+    samples: int
+
+    @property
+    def holds(self) -> bool:
+        return self.drop <= self.max_drop
+
+
+@dataclass
+class Quantisation:
+    precision: str
+    target: str
+    float_precision: str
+    calibration_samples: int
+    equalised: int  # activations
+    layers: list[QuantisedLayer]  # the most harmful first
+    budget: Budget | None = None
+
+    @property
+    def share(self) -> float:
+        """Of the multiply-adds, those that are quantised."""
+        return sum(layer.share for layer in self.layers if not layer.reason)
+
+    def _sections(self) -> list[Section]:
+        quantised = sum(not layer.reason for layer in self.layers)
+        summary = (
+            f"{self.precision} for {self.target} in {quantised} of {len(self.layers)} layers, "
+            f"{self.share:.1%} of the multiply-adds, and the rest in {self.float_precision}; "
+            f"calibrated on {count_text(self.calibration_samples, 'sample')}; "
+            f"{count_text(self.equalised, 'activation')} equalised"
+        )
+        found = [Section("Quantisation", summary)]
+        if budget := self.budget:
+            summary = (
+                f"{'holds' if budget.holds else 'cannot hold'}: {budget.measure} drops by "
+                f"{budget.drop:.2f} points (standard error {budget.standard_error:.2f}) of "
+                f"{budget.max_drop:g} allowed, on {count_text(budget.samples, 'unseen sample')}"
+            )
+            found.append(Section("Budget", summary, "good" if budget.holds else "bad"))
+        where = "the model's output, with that layer alone" if budget else "the layer's own output"
+        columns = ["Layer", "Operator", "Harm", "Multiply-adds", "Why it is in floats"]
+        rows = [self._row(layer) for layer in self.layers]
+        shown = [row for index, row in enumerate(rows) if index < _SHOWN or row.tone][: 3 * _SHOWN]
+        bars = [Bar(x.name, x.harm, f"{x.harm:.2%}") for x in self.layers[: 2 * _SHOWN] if x.harm]
+        found.append(
+            Section("Harm", f"noise over signal in {where}", "", columns, shown, bars=bars)
+        )
+        return [*found, Section("Harm of all layers", "", "", columns, rows, detail=True)]
+
+    def _row(self, layer: QuantisedLayer) -> Row:
+        harm = "" if layer.harm is None else f"{layer.harm:.2%}"
+        cells = [layer.name, layer.op, harm, f"{layer.share:.1%}", layer.reason]
+        return Row(cells, "warn" if layer.reason else "")
+
+
+@dataclass(repr=False)
+class QuantizeReport(Report):
+    path: str
+    folding: FoldReport
+    quantisation: Quantisation | None = None  # none for a file that had Q/DQ nodes already
+    kept_in_fp32: list[KeptInFp32] = field(default_factory=list)
+    parity: ParityReport | None = None
+    notes: list[str] = field(default_factory=list)
+    bytes: int | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.parity is not None and self.parity.passed
+
+    def _sections(self) -> list[Section]:
+        size = "" if self.bytes is None else f", {size_text(self.bytes)}"
+        found = [Section("File", f"{self.path}{size}", notes=self.notes)]
+        found += self.folding._own_sections(" before quantising")
+        found += self.quantisation._sections() if self.quantisation else []
+        if self.kept_in_fp32:
+            found.append(precision_section("fp16", self.kept_in_fp32))
+        return found + (
+            self.parity._sections() if self.parity else [Section("Parity", "not checked", "warn")]
+        )
+
+
+def precision_section(precision: str, kept: list[KeptInFp32]) -> Section:
+    rows = [Row([node.name, node.op, node.reason], "warn") for node in kept]
+    summary = f"{precision}, with {count_text(len(rows), 'node')} kept in fp32"
+    return Section("Precision", summary, "", ["Layer", "Operator", "Why"], rows)

@@ -1,0 +1,164 @@
+"""Each means of keeping the accuracy, against what the plain way would give."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from benchmarks.int8_peers import by_onnxruntime
+from tests.export.models import assert_computes
+from tests.export.passes.fold.graphs import Graph
+from tests.export.quantised import File, error_of, patterns, pictures, run
+from trainops_export import ExportError, ParityError, quantize
+from trainops_export.calibration import _quantiser
+from trainops_export.calibration._observe import observe
+from trainops_export.graph._onnx_file import load_onnx, save_onnx
+from trainops_export.graph._specs import input_specs
+from trainops_export.load._samples import open_samples
+from trainops_export.passes.quantise._equalise import divide, stretches
+
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_unseen_samples_fare_better_than_with_onnxruntimes_quantiser(
+    quantised, float_patterns, tmp_path, target
+):
+    by_onnxruntime(
+        float_patterns, tmp_path / "peer.onnx", pictures(128).numpy(), target == "tensorrt"
+    )
+    paths, x = (quantised("int8", target)[0], tmp_path / "peer.onnx"), pictures(200, seed=1)
+    ours, peers = (error_of(path, patterns(), x) for path in paths)
+    assert ours < peers / 3
+
+
+@pytest.mark.slow
+def test_fp8_is_as_close_as_torchs_own_rounding(quantised):
+    def rounded(x):
+        step = x.abs().max() / 448
+        return (x / step).to(torch.float8_e4m3fn).float() * step
+
+    (path, report), model, x = quantised("fp8"), patterns(), pictures(200, seed=1)
+    for name in (layer.name for layer in report.quantisation.layers if not layer.reason):
+        layer = model.get_submodule(name)
+        layer.weight.data = rounded(layer.weight.data)
+        layer.register_forward_pre_hook(lambda layer, args: rounded(args[0]))
+    expected = patterns()(x)
+    assert error_of(path, patterns(), x) < 1.1 * (model(x) - expected).norm() / expected.norm()
+
+
+@pytest.mark.slow
+def test_any_factors_keep_the_function(float_patterns, tmp_path):
+    model = load_onnx(float_patterns)
+    found = list(stretches(model))
+    assert any(len(s.writers) == 2 for s in found) and any(s.after_smooth for s in found)
+    for stretch in found:
+        divide(stretch, RANDOM.uniform(0.1, 10, stretch.values[0].shape[1]))
+    save_onnx(model, tmp_path / "m.onnx")
+    assert_computes(tmp_path / "m.onnx", patterns(), pictures(8), tolerance=1e-4)
+
+
+@pytest.mark.slow
+def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, monkeypatch):
+    monkeypatch.setattr(_quantiser, "equalise", lambda *arguments: {})
+    quantize(float_patterns, tmp_path / "uneven.onnx", pictures(128), check=False)
+    paths, x = (quantised()[0], tmp_path / "uneven.onnx"), pictures(200, seed=1)
+    even, uneven = (error_of(path, patterns(), x) for path in paths)
+    assert even < uneven / 3
+
+
+def quantised_graph(tmp_path, g, output, data, **options):
+    onnx.save(g.model(output), tmp_path / "in.onnx")
+    paths = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    return *paths, quantize(*paths, data, float_precision="fp32", **options)
+
+
+@pytest.mark.slow
+def test_a_range_follows_the_error_and_not_the_largest_value(tmp_path):
+    g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(200, 1, 40, 40)).astype(np.float32)
+    x[0, 0, 0, 0] = 30
+    _, path, _ = quantised_graph(tmp_path, g, g.conv("x", 1, 2), x, precision="int8", check=False)
+    file = File(path)
+    step = file.array(file.of_type("QuantizeLinear")[0].input[1])
+
+    def error(step):
+        return np.square(np.clip(np.rint(x / step), -128, 127) * step - x).mean()
+
+    assert 127 * step > np.sort(np.abs(x), None)[-2] and error(step) < error(30 / 127) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_the_bias_takes_up_the_mean_error_beside_padding_too(tmp_path, target):
+    g, x = Graph("n", 32, 2, 2), (5 + RANDOM.normal(size=(256, 32, 2, 2))).astype(np.float32)
+    y = g.conv("x", 32, 16, (3, 3), pads=[1] * 4)
+    source, path, _ = quantised_graph(tmp_path, g, y, x, target=target)
+    file = File(path)
+    codes, steps = map(file.array, file.source(file.of_type("Conv")[0], 1).input[:2])
+    exact = onnx.numpy_helper.to_array(g.initializers[0])
+    plain = torch.conv2d(
+        torch.tensor(x), torch.tensor(codes * steps[:, None, None, None] - exact), padding=1
+    )
+    shift = (run(path, x) - run(source, x)).mean((0, 2, 3))
+    assert np.abs(shift).max() < 0.1 * plain.mean((0, 2, 3)).abs().max()
+
+
+def with_one_fragile_layer():
+    """The middle layer reads a small signal on top of a large constant, which 8 bits lose."""
+    g = Graph("n", 8)
+    y = g.op("Add", g.op("Tanh", g.op("MatMul", "x", g.weight(8, 8), name="before")), 60.0)
+    weight = RANDOM.normal(size=(8, 8))
+    y = g.op("Tanh", g.op("MatMul", y, weight - weight.mean(0), name="fragile"))
+    return g, g.op("MatMul", y, g.weight(8, 5), name="after")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_the_most_harmful_layer_goes_back_until_the_budget_holds(tmp_path, has_labels):
+    (g, y), x = with_one_fragile_layer(), RANDOM.normal(size=(700, 8)).astype(np.float32)
+    onnx.save(g.model(y), tmp_path / "in.onnx")
+    labels = run(tmp_path / "in.onnx", x).argmax(1)
+    data = {"x": x, "labels": labels} if has_labels else x
+    _, path, report = quantised_graph(tmp_path, g, y, data, max_drop=4)
+    found = report.quantisation
+    assert (
+        [layer.name for layer in found.layers if layer.reason]
+        == ["fragile"]
+        == [found.layers[0].name]
+    )
+    assert found.share == pytest.approx(104 / 168)
+    assert (found.budget.measure, found.budget.samples) == (
+        "top-1" if has_labels else "agreement",
+        444,
+    )
+    assert found.budget.drop == pytest.approx(
+        100 * np.mean(run(path, x).argmax(1) != labels), abs=1
+    )
+    assert "<rect" in report.to_html() and "Budget: holds" in str(report)
+
+
+@pytest.mark.slow
+def test_a_budget_that_cannot_hold_or_be_told_leaves_the_earlier_file(tmp_path):
+    g, weight = Graph("n", 8), RANDOM.normal(size=(8, 5))
+    y = g.op("MatMul", g.op("Add", "x", 90.0), weight - weight.mean(0))
+    (tmp_path / "out.onnx").write_text("good")
+    x = RANDOM.normal(size=(400, 8)).astype(np.float32)
+    with pytest.raises(ParityError, match="cannot hold"):
+        quantised_graph(tmp_path, g, y, x, max_drop=1)
+    with pytest.raises(ExportError, match=r"too little to tell a drop of 0\.5 points.* 600 "):
+        quantised_graph(tmp_path, g, y, x, max_drop=0.5)
+    assert (tmp_path / "out.onnx").read_text() == "good"
+
+
+@pytest.mark.slow
+def test_what_calibration_keeps_does_not_grow_with_the_samples(tmp_path):
+    g = Graph("n", 4, 128, 128)
+    onnx.save(g.model(g.conv("x", 4, 1)), tmp_path / "m.onnx")
+    model, kept = load_onnx(tmp_path / "m.onnx"), []
+    for count in 16, 160:
+        samples = open_samples(
+            torch.randn(1, 4, 128, 128).expand(count, -1, -1, -1), input_specs(model)
+        )
+        kept += [seen.rows.size for seen in observe(model, model.graph.inputs, samples).values()]
+    assert kept[1] < 1.01 * kept[0] < 16 * 4 * 128 * 128
