@@ -2,13 +2,14 @@
 
 TRAINOPS_PHOTOS names a folder of ImageNet photographs, each named by its class: 007.jpg.
 TRAINOPS_FASHION names the folder of Fashion-MNIST's four .gz files. Either may be left out.
-TRAINOPS_BENCHMARK_CACHE keeps trained weights, fp32 files and the peers' files between runs.
+TRAINOPS_BENCHMARK_CACHE keeps trained weights, the peers' files and finished rows between runs.
 """
 
+import hashlib
+import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from benchmarks.table import Table
 PRETRAINED = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 TRAINED = ("mobilenetv3_large_100", "efficientnet_b0", "repvgg_a0")
 CALIBRATION, JUDGED_FASHION = 64, 5000
+Rows = list[list[dict[str, Any]]]  # for each table
 
 
 @dataclass
@@ -59,11 +61,8 @@ def clothes(name: str, cache: Path) -> Task:
     return Task(name, fashion.trained(name, folder, cache), calibration, x, labels)
 
 
-def tasks(cache: Path) -> Iterator[Task]:
-    if "TRAINOPS_PHOTOS" in os.environ:
-        yield from map(photographs, PRETRAINED)
-    if "TRAINOPS_FASHION" in os.environ:
-        yield from (clothes(name, cache) for name in TRAINED)
+def task_of(name: str, cache: Path) -> Task:
+    return photographs(name) if name in PRETRAINED else clothes(name, cache)
 
 
 def scores(path: Path, images: np.ndarray, integer_kernels: bool = False) -> np.ndarray:
@@ -118,7 +117,8 @@ def whole_command(task: Task, folder: Path) -> float:
     return seconds(partial(export, data=pictures, precision="int8"))
 
 
-def measure(task: Task, cache: Path, folder: Path, accuracy: Table, costs: Table) -> None:
+def measure(task: Task, cache: Path, folder: Path) -> Rows:
+    accuracy, costs = [], []
     source, files = others(task, cache)
     exact = kept_scores(source, task.images)
     for target in "onnxruntime", "tensorrt":
@@ -138,7 +138,7 @@ def measure(task: Task, cache: Path, folder: Path, accuracy: Table, costs: Table
         for name, found in results.items():
             row: dict[str, Any] = {"Model": task.name, "Target": target, "By": name}
             row |= figures(found, exact, task.labels) | (own if name == "trainops" else {})
-            accuracy.rows.append(row)
+            accuracy.append(row)
             print(row, flush=True)
     if task.name in PRETRAINED:
         peer = files["onnxruntime", "onnxruntime.quantization"]
@@ -149,8 +149,19 @@ def measure(task: Task, cache: Path, folder: Path, accuracy: Table, costs: Table
             source, folder
         )
         cost["256 pictures, s"] = whole_command(task, folder) if "50" in task.name else None
-        costs.rows.append(cost)
+        costs.append(cost)
         print(cost, flush=True)
+    return [accuracy, costs]
+
+
+def rows_of(name: str, cache: Path) -> Rows:
+    """Kept until trainops' code changes, so that a run which was stopped goes on."""
+    sources = sorted(Path(trainops_export.__file__).parent.rglob("*.py"))
+    version = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
+    if not (file := cache / f"{name}.{version}.json").exists():
+        with tempfile.TemporaryDirectory() as folder:
+            file.write_text(json.dumps(measure(task_of(name, cache), cache, Path(folder))))
+    return json.loads(file.read_text())
 
 
 def run() -> list[Table]:
@@ -180,7 +191,11 @@ def run() -> list[Table]:
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(os.environ.get("TRAINOPS_BENCHMARK_CACHE", scratch))
         cache.mkdir(parents=True, exist_ok=True)
-        for task in tasks(cache):
-            with tempfile.TemporaryDirectory() as folder:
-                measure(task, cache, Path(folder), accuracy, costs)
+        names = [
+            *PRETRAINED * ("TRAINOPS_PHOTOS" in os.environ),
+            *TRAINED * ("TRAINOPS_FASHION" in os.environ),
+        ]
+        for name in names:
+            for table, rows in zip((accuracy, costs), rows_of(name, cache), strict=True):
+                table.rows += rows
     return [accuracy, costs]

@@ -31,6 +31,7 @@ class Seen:
     shape: tuple[int, ...]
     count: int  # of values in a channel
     spread: np.ndarray  # from the largest sample down to the eighth, as a share of the largest
+    smoothness: float  # the correlation of neighbouring pixels
 
     @property
     def reach(self) -> np.ndarray:
@@ -88,6 +89,14 @@ def multiply_adds(model: ir.Model, nodes: list[ir.Node], samples: Samples) -> li
     return [count / len(np.atleast_1d(next(iter(batch.inputs.values())))) for count in counts]
 
 
+def _smoothness(x: torch.Tensor) -> float:
+    if x.ndim < 3 or x.shape[-1] < 2:
+        return 0.0
+    centred = x[:4] - x[:4].mean([0, *range(2, x.ndim)], keepdim=True)
+    found = (centred[..., 1:] * centred[..., :-1]).mean() / centred.square().mean()
+    return float(found.nan_to_num(0).clamp(0, 0.95))
+
+
 class _Tally:
     low: torch.Tensor
     high: torch.Tensor
@@ -106,6 +115,8 @@ class _Tally:
             return
         shape, x = tuple(x.shape), torch.atleast_2d(x)
         batch = len(x)
+        if not self.count:
+            self.smoothness = _smoothness(x) if self.axis == 1 else 0.0
         if self.axis == 1 and not self._has_fixed_channels():
             x = x.reshape(-1, 1)
         x = x.reshape(-1, x.shape[-1], 1) if self.axis == -1 else x.reshape(*x.shape[:2], -1)
@@ -132,7 +143,16 @@ class _Tally:
         self.rows.clear()
         spread = 1 - (self.largest[-1] / self.largest[0]).nan_to_num(0)
         low, high = self.low.numpy(), self.high.numpy()
-        return Seen(rows.numpy(), low, high, mean.numpy(), self.shape, self.count, spread.numpy())
+        return Seen(
+            rows.numpy(),
+            low,
+            high,
+            mean.numpy(),
+            self.shape,
+            self.count,
+            spread.numpy(),
+            self.smoothness,
+        )
 
     def _has_fixed_channels(self) -> bool:
         """A conv's input always has. The second axis of a sum may be a dynamic length."""

@@ -9,6 +9,7 @@ from ..passes.fold._conv import padding
 from ..passes.quantise._grid import FP8, Grid, Scheme, codes, storable
 from ..passes.quantise._insert import RoundedWeight
 from ..passes.quantise._layers import Layer
+from ._feedback import round_with_feedback
 from ._observe import Seen
 
 _BIAS_CODES = 2**30  # int32, with room for the products
@@ -19,12 +20,21 @@ def round_layer(
 ) -> tuple[RoundedWeight, float]:
     """Also returns the noise that this adds to the layer's output, over its signal."""
     exact, bias, by_group = layer.matrix(), layer.bias(), (layer.groups, -1)
-    steps = np.abs(exact).max((2, 3)).ravel() / scheme.weight_limit(layer.is_depthwise)
+    limit = scheme.weight_limit(layer.is_depthwise)
+    steps = np.abs(exact).max((2, 3)).ravel() / limit
     if scheme.for_cpu:  # a nearly silent channel's bias must still fit
         steps = np.maximum(steps, np.abs(bias) / (grid.step * _BIAS_CODES))
     steps = storable(np.where(steps > 0, steps, 1), float_type)
     each = steps.astype(np.float32).reshape(layer.groups, -1, 1, 1)
-    stored = codes(exact / each, FP8 if scheme.precision == "fp8" else np.int8)
+    dtype, in_steps = FP8 if scheme.precision == "fp8" else np.int8, exact / each
+
+    def nearest(x: np.ndarray) -> np.ndarray:
+        x = np.minimum(np.maximum(x, -limit), limit)
+        return x.astype(FP8).astype(np.float32) if dtype == FP8 else np.rint(x)
+
+    if layer.node.op_type != "ConvTranspose":  # whose taps do not read neighbours
+        in_steps = round_with_feedback(in_steps, _offsets(layer), seen, nearest)
+    stored = codes(in_steps, dtype)
     rounded = stored.astype(np.float32) * each
 
     errors = grid.rounded(seen.rows) - seen.rows
@@ -35,7 +45,8 @@ def round_layer(
 
     energy, variance = np.square(exact) @ taps, seen.rows.var(0).reshape(by_group)
     noise = _through(energy, errors.var(0).reshape(by_group)).sum()
-    noise += _through(np.square(rounded - exact) @ taps, variance).sum()
+    # Plain rounding bounds the weights' part: with feedback, their errors cancel in the sum.
+    noise += _through(np.square(nearest(exact / each) * each - exact) @ taps, variance).sum()
     harm = float(np.sqrt(noise / (_through(energy, variance).sum() or 1)))
     corrected = bias - drift if corrects else None
     return RoundedWeight(layer.from_matrix(stored), steps, layer.axis, corrected), harm
@@ -43,6 +54,11 @@ def round_layer(
 
 def _through(matrix: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     return np.einsum("goi,gi->go", matrix, inputs).ravel().astype(np.float64)
+
+
+def _offsets(layer: Layer) -> np.ndarray:
+    kernel = layer.weight.shape[2:] or (1,)
+    return np.argwhere(np.ones(kernel)) * np.array(attribute(layer.node, "dilations", 1))
 
 
 def _coverage(layer: Layer, shape: tuple[int, ...]) -> np.ndarray:

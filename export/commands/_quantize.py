@@ -25,7 +25,7 @@ from ..report import ExportReport, ParityError, Quantisation, QuantizeReport
 
 QUANTISED = ("int8", "fp8")
 QDQ_OPSET = 19  # the first whose Q and DQ take fp16 and fp8
-KEPT_AS_TRAINED = "The model has Q/DQ nodes of its own. They were kept, and nothing was calibrated."
+KEPT_AS_TRAINED = "The model's own Q/DQ nodes were kept. Nothing more was quantised."
 _FEW_SAMPLES = 32
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.ao.quantization import FakeQuantizeBase
 
 from trainops import ShardedClassifier
 from trainops.runtime._torch_private import children, named_arguments, pytree, schema_of
@@ -69,18 +68,15 @@ def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Modul
     with explained("Cannot put the model in eval mode", "For a program, pass the ExportedProgram."):
         clone.eval()
     for module in clone.modules():
-        if isinstance(module, FakeQuantizeBase):  # eval mode does not stop its observer
-            module.disable_observer()
+        if callable(stop := getattr(module, "disable_observer", None)):
+            stop()  # eval mode does not stop a FakeQuantize from learning its range
     return clone
 
 
 def has_fake_quantisers(model: Model) -> bool:
-    """Those of torch's quantisation-aware training, or of NVIDIA's."""
+    """Whether it may: only the graph tells for sure."""
     module = user_module(model)
-    return module is None or any(
-        isinstance(layer, FakeQuantizeBase) or "Quantizer" in type(layer).__name__
-        for layer in module.modules()
-    )
+    return module is None or any("Quantize" in type(layer).__name__ for layer in module.modules())
 
 
 def _bound(module: nn.Module, fixed: WithConstants) -> nn.Module:

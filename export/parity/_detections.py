@@ -18,6 +18,7 @@ from ._tolerance import MAX_TOLERANCE, tolerance_for
 
 MAX_ROWS = 20_000  # each is held against every other
 _UNSTEADY = 2  # times the rows that the model itself loses
+_MOVED = 4  # tolerances: further off, it is another row
 
 
 def tables_in(outputs: Arrays, names: Iterable[str], batch: int) -> list[tuple[list[str], int]]:
@@ -41,7 +42,8 @@ def compare_table(
     precision: str,
     tolerance: float | None,
 ) -> tuple[list[Comparison], int] | None:
-    """A result for each name, and the rows without a partner. None if they form no such table.
+    """A result for each name, and the rows without a partner. None if they form no such table, or
+    if their rows have fixed places.
 
     `others(0)` is the model at the artifact's precision, and later ones are shaken.
     """
@@ -60,6 +62,18 @@ def compare_table(
         own = own[own < MAX_TOLERANCE]
         # The median passes over rows that changed places, and is a few times below the largest.
         tolerance = tolerance_for(4 * float(np.median(own)) if own.size else 0, precision, 1000)
+
+    def in_place(outputs: Arrays, limit: float) -> bool:
+        if not _fits(outputs, expected, names, axis):
+            return False
+        mine, theirs = (_rows(side, names, axis, scales) for side in (outputs, expected))
+        return mine.shape == theirs.shape and bool((np.abs(mine - theirs) <= limit).all())
+
+    # Logits also follow a top-k, in a mixture of experts. Their order is no matter of rounding.
+    if not _sort_keys(expected, names, axis).any():
+        limit = min(_MOVED * tolerance, MAX_TOLERANCE)
+        if in_place(actual, tolerance) or all(in_place(others(n), limit) for n in range(looks)):
+            return None
     distances = np.concatenate(matched(actual))
     alone, excused = int((distances > tolerance).sum()), 0
     for look in range(looks):
@@ -70,7 +84,9 @@ def compare_table(
         problem = (
             f"{alone} of {len(distances)} rows have no partner, where rounding loses {excused}"
         )
-    elif not _keeps_order(actual, expected, names, axis):
+    elif (keys := _sort_keys(expected, names, axis)).any() and not (
+        keys & _sorting(actual, names, axis)
+    ).any():
         problem = "its rows are no longer sorted"
     error = None if problem else float(distances[distances <= tolerance].max(initial=0))
     return [Comparison(name, error, tolerance, problem) for name in names], alone
@@ -124,17 +140,14 @@ def _nearest(mine: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return found
 
 
-def _keeps_order(actual: Arrays, expected: Arrays, names: list[str], axis: int) -> bool:
-    """Some column by which the model sorts its rows must sort the artifact's too."""
+def _sorting(outputs: Arrays, names: list[str], axis: int) -> np.ndarray:
+    """For each column, whether it falls and whether it rises."""
+    steps = np.diff(np.concatenate([_flat(outputs[name], axis) for name in names], axis=2), axis=1)
+    return np.stack([(steps <= 0).all((0, 1)), (steps >= 0).all((0, 1))])
 
-    def sorting(outputs: Arrays) -> np.ndarray:
-        columns = np.concatenate([_flat(outputs[name], axis) for name in names], axis=2)
-        steps = np.diff(columns, axis=1)
-        return np.stack([(steps <= 0).all((0, 1)), (steps >= 0).all((0, 1))])
 
-    is_float = np.concatenate(
-        [[expected[n].dtype.kind == "f"] * _flat(expected[n], axis).shape[2] for n in names]
-    )
-    wanted = sorting(expected)
-    keys = wanted & ~wanted.all(0) & is_float  # a constant column sorts nothing
-    return not keys.any() or bool((keys & sorting(actual)).any())
+def _sort_keys(outputs: Arrays, names: list[str], axis: int) -> np.ndarray:
+    """The same, but only for floats that are not constant."""
+    kinds = ([outputs[n].dtype.kind == "f"] * _flat(outputs[n], axis).shape[2] for n in names)
+    found = _sorting(outputs, names, axis)
+    return found & ~found.all(0) & np.concatenate(list(kinds)).astype(bool)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..core._errors import ExportError
+from ..core._errors import ExportError, listing
 from ..graph._flow import after_selection
 from ..load._inputs import Tensors, as_feeds
 from ..load._samples import Batch
@@ -50,6 +50,7 @@ class _Pooled:
     noise: float = 0.0
     values: int = 0
     looked: bool = False
+    has_rows: bool = False
     signal: float = 0.0  # sums of squares, for a quantised artifact
     lost: float = 0.0
 
@@ -84,9 +85,10 @@ class OutputJudge:
                         "when it is rounded in another way."
                     )
         for name, wanted in expected.items():
+            self._pooled[name].has_rows |= wanted.size > 0
             if name not in results:
                 results[name] = self._compare(name, actual.get(name), wanted, others)
-                if name in actual and wanted.ndim and len(wanted) == size and name not in picked:
+                if name in actual and wanted.ndim and len(wanted) == size:
                     own = slice(batch.samples)
                     self.figures[name].add(
                         np.atleast_1d(actual[name])[own], wanted[own], batch.labels
@@ -113,6 +115,10 @@ class OutputJudge:
                     f"Rounding to {self.precision} alone moves {name} so far that its check "
                     "proves little. Try real inputs, or a higher precision."
                 )
+        if empty := [name for name in self._worst if not self._pooled[name].has_rows]:
+            self.notes.append(
+                f"{listing(empty)} stayed empty on these inputs, which proves nothing. Give --data."
+            )
         figures = self.figures
         return [
             replace(r, top1_agreement=figures[n].agreement, worst_cosine=figures[n].worst_cosine)

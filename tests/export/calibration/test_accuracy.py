@@ -162,3 +162,15 @@ def test_what_calibration_keeps_does_not_grow_with_the_samples(tmp_path):
         )
         kept += [seen.rows.size for seen in observe(model, model.graph.inputs, samples).values()]
     assert kept[1] < 1.01 * kept[0] < 16 * 4 * 128 * 128
+
+
+@pytest.mark.slow
+def test_later_weights_make_up_for_the_rounding_of_earlier_ones(tmp_path):
+    smooth = torch.nn.functional.interpolate(torch.randn(96, 3, 3, 3), (8, 8), mode="bilinear")
+    x = torch.conv2d(smooth, torch.randn(24, 3, 1, 1)) + 0.05 * torch.randn(96, 24, 8, 8)
+    g = Graph("n", 24, 8, 8)
+    file = File(quantised_graph(tmp_path, g, g.conv("x", 24, 16, (3, 3)), x[:64])[1])
+    codes, steps = map(file.array, file.source(file.of_type("Conv")[0], 1).input[:2])
+    exact = onnx.numpy_helper.to_array(g.initializers[0]) / steps[:, None, None, None]
+    ours, plain = (torch.conv2d(x[64:], torch.tensor(w - exact)) for w in (codes, exact.round()))
+    assert ours.std() < plain.std() / 2

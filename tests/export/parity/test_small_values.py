@@ -1,5 +1,7 @@
 """Large values never hide small ones, and rounding never fails a right file."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -96,3 +98,36 @@ def test_detections_are_a_set_of_rows(actual, shaken, problem):
 def test_a_condition_from_a_file_is_only_ever_arithmetic(tmp_path, rule):
     assert not broken([Condition(rule.format(tmp_path / "ran"))], {"n": 9})
     assert broken([Condition("max(n, 2) % 4 == 0")], {"n": 9}) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3, 4, 5], [1, 0, 2, 3, 4, 5]])
+def test_logits_after_a_top_k_keep_their_places(tmp_path, order):
+    g = Graph("n", 6)
+    gate = g.op("TopK", "x", [1], outputs=["index"])
+    y = g.op("Gather", g.op("Mul", "x", gate), order, axis=1)
+    verdict = passes(tmp_path, g, y, lambda x: x * x.topk(1).values, torch.randn(4, 6))
+    assert verdict == (order == sorted(order))
+
+
+def test_outputs_that_stay_empty_get_a_warning(tmp_path):
+    g = Graph(1, 6)
+    onnx.save(
+        g.model(g.op("Compress", "x", g.op("Greater", g.op("Squeeze", "x"), 9.0))),
+        tmp_path / "m.onnx",
+    )
+    assert "stayed empty" in str(verify(Composed(lambda self, x: x[x > 9]), tmp_path / "m.onnx"))
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_samples(tmp_path):
+    g, peaks = Graph("n", 1, 32, 32), []
+    onnx.save(g.model(g.op("Tile", "x", [1, 8, 1, 1])), tmp_path / "m.onnx")
+    model = Composed(lambda self, x: x.repeat(1, 8, 1, 1))
+    verify(model, tmp_path / "m.onnx")  # pays for the imports
+    for count in 32, 320:
+        np.save(tmp_path / "x.npy", RANDOM.normal(size=(count, 1, 32, 32)))
+        tracemalloc.start()
+        assert verify(model, tmp_path / "m.onnx", tmp_path / "x.npy").samples == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
