@@ -16,7 +16,7 @@ from ..passes.quantise._equalise import (
     feeds_smooth_activation,
     stretches,
 )
-from ..passes.quantise._grid import Scheme
+from ..passes.quantise._grid import PAIR_LIMIT, Scheme
 from ..passes.quantise._layers import Layer
 from ._observe import Seen
 from ._ranges import span_that_matters
@@ -73,11 +73,12 @@ def _noise(layer: Layer, seen: Seen, candidates: np.ndarray, scheme: Scheme) -> 
     signal = np.einsum("goi,gi->go", energy, variance)
     signal = signal + 0.01 * signal.mean() + 1e-30  # a silent output counts for little
     levels = 255 if scheme.for_cpu and seen.low.min() >= 0 else 127
+    limit = PAIR_LIMIT / 2 if scheme.limits_pairs(layer.is_depthwise) else scheme.weight_limit
     found, reach = [], (seen.reach + seen.likely_reach) / 2
     for factors in candidates:
         step, factors = (reach / factors).max() / levels, factors.reshape(by_group)
         of_input = step**2 * np.einsum("goi,gi->go", energy, active * factors**2)
-        steps = (largest * factors[:, None]).max(2) / scheme.weight_limit(layer.is_depthwise)
+        steps = (largest * factors[:, None]).max(2) / limit
         of_weight = steps**2 * matrix.shape[3] * (variance / factors**2).sum(1, keepdims=True)
         found.append(float(((of_input + of_weight) / signal).mean()))
     return found

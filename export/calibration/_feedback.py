@@ -18,12 +18,11 @@ _DAMPING = 0.02
 
 
 def round_with_feedback(
-    matrix: np.ndarray, offsets: np.ndarray, seen: Seen, rounded: Callable[[np.ndarray], np.ndarray]
+    matrix: np.ndarray, of_taps: np.ndarray, seen: Seen, rounded: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """`matrix` is (groups, outputs, inputs, taps), in steps. `offsets` are the taps' places."""
+    """`matrix` is (groups, outputs, inputs, taps), in steps. `of_taps` is their covariance."""
     groups, outputs, inputs, taps = matrix.shape
-    distances = np.abs(offsets[:, None] - offsets).sum(2)
-    among_taps = _answers(seen.smoothness**distances, _DAMPING)
+    among_taps = _answers(of_taps, _DAMPING)
     among_channels = None
     if groups == 1 and 1 < inputs <= _MOST_CHANNELS and len(seen.rows) > 1:
         centred = seen.rows - seen.rows.mean(0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..graph._nodes import attribute
 from ..passes.fold._conv import padding
-from ..passes.quantise._grid import FP8, Grid, Scheme, codes, storable
+from ..passes.quantise._grid import FP8, PAIR_LIMIT, Grid, Scheme, codes, storable
 from ..passes.quantise._insert import RoundedWeight
 from ..passes.quantise._layers import Layer
 from ._feedback import round_with_feedback
@@ -20,8 +20,11 @@ def round_layer(
 ) -> tuple[RoundedWeight, float]:
     """Also returns the noise that this adds to the layer's output, over its signal."""
     exact, bias, by_group = layer.matrix(), layer.bias(), (layer.groups, -1)
-    limit = scheme.weight_limit(layer.is_depthwise)
-    steps = np.abs(exact).max((2, 3)).ravel() / limit
+    limit, rows = scheme.weight_limit, exact.reshape(len(bias), -1)
+    steps = np.abs(rows).max(1) / limit
+    if has_pairs := scheme.limits_pairs(layer.is_depthwise) and rows.shape[1] > 1:
+        for signed in rows, -rows:  # with a little room for the rounding
+            steps = np.maximum(steps, np.partition(signed, -2)[:, -2:].sum(1) / (PAIR_LIMIT - 2))
     if scheme.for_cpu:  # a nearly silent channel's bias must still fit
         steps = np.maximum(steps, np.abs(bias) / (grid.step * _BIAS_CODES))
     steps = storable(np.where(steps > 0, steps, 1), float_type)
@@ -32,14 +35,16 @@ def round_layer(
         x = np.minimum(np.maximum(x, -limit), limit)
         return x.astype(FP8).astype(np.float32) if dtype == FP8 else np.rint(x)
 
-    if layer.node.op_type != "ConvTranspose":  # whose taps do not read neighbours
-        in_steps = round_with_feedback(in_steps, _offsets(layer), seen, nearest)
+    among_taps = _among_taps(layer, seen)
+    in_steps = round_with_feedback(in_steps, among_taps, seen, nearest)
+    if has_pairs:
+        in_steps = _within_pair_limit(in_steps.reshape(rows.shape)).reshape(exact.shape)
     stored = codes(in_steps, dtype)
     rounded = stored.astype(np.float32) * each
 
     errors = grid.rounded(seen.rows) - seen.rows
     mean, shift = seen.mean.reshape(by_group), errors.mean(0).reshape(by_group)
-    taps = _coverage(layer, seen.shape)
+    taps = np.diag(among_taps)
     drift = _through((rounded - exact) @ taps, mean) + _through(rounded @ taps, shift)
     corrects = layer.bias_place() is not None and layer.node.op_type != "ConvTranspose"
 
@@ -52,27 +57,34 @@ def round_layer(
     return RoundedWeight(layer.from_matrix(stored), steps, layer.axis, corrected), harm
 
 
+def _within_pair_limit(rows: np.ndarray) -> np.ndarray:
+    """The largest code of each sign stays, and the others give way to it."""
+    for _ in range(2):
+        largest = rows.argmax(1)[:, None]
+        kept = np.take_along_axis(rows, largest, 1)
+        rows = np.minimum(rows, PAIR_LIMIT - kept)
+        np.put_along_axis(rows, largest, kept, 1)
+        rows = -rows
+    return rows
+
+
 def _through(matrix: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     return np.einsum("goi,gi->go", matrix, inputs).ravel().astype(np.float64)
 
 
-def _offsets(layer: Layer) -> np.ndarray:
-    kernel = layer.weight.shape[2:] or (1,)
-    return np.argwhere(np.ones(kernel)) * np.array(attribute(layer.node, "dilations", 1))
-
-
-def _coverage(layer: Layer, shape: tuple[int, ...]) -> np.ndarray:
-    """For each tap, the share of positions at which it reads the input and not the padding."""
-    kernel, shares = layer.weight.shape[2:], np.ones(1, np.float32)
+def _among_taps(layer: Layer, seen: Seen) -> np.ndarray:
+    """The covariance of what the taps read. On the diagonal, the share that is not padding."""
+    kernel, found = layer.weight.shape[2:], np.ones((1, 1))
     if layer.node.op_type != "Conv" or (pads := padding(layer.node, kernel)) is None:
-        return np.ones(layer.matrix().shape[3], np.float32)
-    strides, dilations = (
-        attribute(layer.node, n, [1] * len(kernel)) for n in ("strides", "dilations")
-    )
+        return np.eye(layer.matrix().shape[3], dtype=np.float32)
+    ones = [1] * len(kernel)
+    strides, dilations = (attribute(layer.node, name, ones) for name in ("strides", "dilations"))
     for size, taps, (before, after), stride, dilation in zip(
-        shape[2:], kernel, pads.T, strides, dilations, strict=True
+        seen.shape[2:], kernel, pads.T, strides, dilations, strict=True
     ):
-        starts = np.arange(-before, size + after - dilation * (taps - 1), stride)
-        places = starts + dilation * np.arange(taps)[:, None]
-        shares = np.outer(shares, ((places >= 0) & (places < size)).mean(1)).ravel()
-    return shares.astype(np.float32)
+        offsets = dilation * np.arange(taps)[:, None]
+        places = np.arange(-before, size + after - dilation * (taps - 1), stride) + offsets
+        inside = ((places >= 0) & (places < size)).astype(float)
+        both = inside @ inside.T / inside.shape[1]
+        found = np.kron(found, both * seen.smoothness ** np.abs(offsets - offsets.T))
+    return found.astype(np.float32)

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from ..load._inputs import Tensors
 from ..load._torch_model import run_model
 
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
 
 def other_paths(
     module: nn.Module, inputs_at: Callable[[int], Tensors], sizes: list[int]
@@ -47,4 +49,9 @@ class _Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.append(getattr(func, "__name__", ""))
+        if self.names[-1] in _RECURRENT and args[0].ndim == 3:
+            # On the meta device these loop in Python, so one step stands in for all.
+            axis, x = 1 if args[-1] else 0, args[0]  # the last argument is batch_first
+            output, *state = func(x.narrow(axis, 0, 1), *args[1:])
+            return output.new_empty(*x.shape[:2], output.shape[2]), *state
         return func(*args, **(kwargs or {}))

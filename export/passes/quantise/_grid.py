@@ -8,6 +8,7 @@ import numpy as np
 
 FP8 = ml_dtypes.float8_e4m3fn
 FP8_MAX = 448.0
+PAIR_LIMIT = 128  # on the sum of any two codes of one output channel: 255 * 128 < 2^15
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,13 @@ class Scheme:
     def activation_type(self) -> Any:
         return FP8 if self.precision == "fp8" else np.uint8 if self.for_cpu else np.int8
 
-    def weight_limit(self, is_depthwise: bool) -> float:
-        """Without VNNI, an x86 CPU adds two products in 16 bits. Up to 64, they cannot overflow."""
-        if self.precision == "fp8":
-            return FP8_MAX
-        return 64 if self.for_cpu and not is_depthwise else 127
+    @property
+    def weight_limit(self) -> float:
+        return FP8_MAX if self.precision == "fp8" else 127
+
+    def limits_pairs(self, is_depthwise: bool) -> bool:
+        """Without VNNI, an x86 CPU adds two products in 16 bits, which PAIR_LIMIT keeps exact."""
+        return self.for_cpu and not is_depthwise
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,8 @@ def test_a_file_states_the_sizes_at_which_it_is_right(path, forward, rule, wrong
     (condition,) = report.parity.conditions
     assert condition.rule == rule and condition.place.startswith("test_routes.py:")
     assert f"right only where {rule}" in str(verify(model, path, x))
-    assert not verify(model, path, torch.randn(wrong_shape)).passed or "batch" in rule
+    wrong = torch.randn(wrong_shape)
+    assert not np.array_equal(run_file(path, wrong)[0].round(3), model(wrong).numpy().round(3))
 
     file = onnx.load(path)
     del file.metadata_props[:]  # as another exporter would have written it

@@ -129,6 +129,7 @@ def test_the_models_own_code_is_never_overwritten(tmp_path, model):
     assert "mine.py is an input" in result.stderr and (tmp_path / "mine.py").read_text() == code
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_no_scratch_files(tmp_path):
     code = (
         "import signal; from trainops_export.core._files import staged\n"

@@ -4,6 +4,8 @@ import torch
 from trainops_export import ExportError, TensorSpec, load_report, profile
 from trainops_export.timing._stopwatch import Call, timed
 
+pytestmark = pytest.mark.slow
+
 
 def test_layers_have_their_pytorch_names_and_the_report_a_plot(exported, tmp_path):
     report = profile(exported[0], batch=[1, 8], seconds=0.01, threads=1)

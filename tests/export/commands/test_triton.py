@@ -7,7 +7,9 @@ from google.protobuf import text_format
 from tests.export.engine.support import builds_engines, write_graph
 from trainops_export import ExportError, build_engine, write_triton_repository
 
-schema = pytest.importorskip("tritonclient.grpc").model_config_pb2
+pytestmark = pytest.mark.slow
+
+schema = pytest.importorskip("tritonclient.grpc", exc_type=ImportError).model_config_pb2
 
 
 def config_of(artifact, folder):
@@ -40,7 +42,6 @@ def test_outputs_without_a_batch_switch_batching_off(tmp_path):
 
 
 @builds_engines
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "most", "preferred", "dims"), [("1:4:6", 6, [4], [4]), ("2:4:6", 0, [], [-1, 4])]
 )

@@ -10,6 +10,8 @@ from tests.export.models import small_net, write_classes
 from trainops_export import ExportError, ImageFolder, TensorSpec, load_model, verify
 from trainops_export.load._samples import open_samples
 
+pytestmark = pytest.mark.slow
+
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 STANDARD = transforms.Compose(
@@ -69,7 +71,6 @@ def test_a_bad_picture_is_named(tmp_path, damage, message):
         read(folder(tmp_path))
 
 
-@pytest.mark.slow
 def test_preprocessing_comes_from_the_model_and_flags_override_it(tmp_path):
     import transformers
 

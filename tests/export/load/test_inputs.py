@@ -96,6 +96,7 @@ def test_pickled_arrays_are_refused(tmp_path):
         matched(tmp_path / "x.npy", SPECS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.safetensors"])
 def test_a_file_is_read_a_sample_at_a_time_and_again(tmp_path, name):
     x = np.random.default_rng(0).normal(size=(64, 50_000)).astype(np.float32)

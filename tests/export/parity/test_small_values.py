@@ -14,6 +14,8 @@ from trainops_export.graph._terms import broken
 from trainops_export.parity._detections import compare_table
 from trainops_export.report import Condition
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.normal(size=(6, 40))
 
@@ -118,7 +120,6 @@ def test_outputs_that_stay_empty_get_a_warning(tmp_path):
     assert "stayed empty" in str(verify(Composed(lambda self, x: x[x > 9]), tmp_path / "m.onnx"))
 
 
-@pytest.mark.slow
 def test_memory_does_not_grow_with_the_samples(tmp_path):
     g, peaks = Graph("n", 1, 32, 32), []
     onnx.save(g.model(g.op("Tile", "x", [1, 8, 1, 1])), tmp_path / "m.onnx")

@@ -52,7 +52,10 @@ def test_onnxruntime_runs_integer_kernels_that_cannot_overflow(quantised, tmp_pa
     assert not {"Conv", "FusedConv", "Gemm", "Add", "Relu"} & fused.keys()
     assert np.linalg.norm(actual - run(path, x)) < 0.01 * np.linalg.norm(actual)
     file = File(path)
-    assert np.abs(file.array(file.source(file.named("first.0/Conv"), 1).input[0])).max() == 64
+    for name in "stem.0/Conv", "first.0/Conv", "last.0/Conv", "head/Gemm":
+        codes = file.array(file.source(file.named(name), 1).input[0]).astype(int)
+        ordered = np.sort(codes.reshape(len(codes), -1))
+        assert 120 < max(ordered[:, -2:].sum(1).max(), -ordered[:, :2].sum(1).min()) <= 128
 
 
 def test_fp8_leaves_the_convolutions_that_tensorrt_has_no_kernel_for(quantised):
