@@ -1,66 +1,82 @@
 """The loss curve of a converted, fused model beside plain batch norm, on real data."""
 
 import copy
+import gzip
+import os
 from collections import defaultdict
+from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torchvision.models import resnet18
+from torchvision.models.resnet import Bottleneck, ResNet
 
-from trainops import convert_sync_batchnorm
+from trainops import capture_step, convert_sync_batchnorm, folded_layers
 
 from .measure import nccl_group
 from .table import Table
 
-SEEDS, EPOCHS, BATCH, TRAINING_SAMPLES = 10, 6, 64, 1408
+SEEDS, EPOCHS, BATCH = 3, 4, 250
+FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
-def train(model: nn.Module, images: Tensor, labels: Tensor, autocast: bool) -> list[float]:
-    """The mean loss of each epoch, and then the held-out accuracy in percent."""
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.01, EPOCHS * TRAINING_SAMPLES // BATCH
-    )
+def load(part: str) -> tuple[Tensor, Tensor]:
+    def values(name: str, header: int) -> Tensor:
+        if not (path := FOLDER / f"{part}-{name}-ubyte.gz").exists():
+            raise SystemExit(f"No {path}. Install dataset-fashion-mnist, or set FASHION_MNIST.")
+        return torch.tensor(np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8)[header:])
+
+    images = values("images-idx3", 16).cuda().view(-1, 1, 28, 28) / 127.5 - 1
+    return F.interpolate(images, 56, mode="bilinear"), values("labels-idx1", 8).cuda().long()
+
+
+def train(model: nn.Module, data: list[tuple[Tensor, Tensor]]) -> list[float]:
+    """The mean loss of each epoch, and then the test accuracy in percent."""
+    (images, labels), (test_images, test_labels) = data
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=5e-4, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, EPOCHS * len(labels) // BATCH)
+
+    def scores(x: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            return model(x.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last))
+
+    def step(batch: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(scores(images[batch]).float(), labels[batch])
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        return loss.detach()
+
+    captured = capture_step(step, model, optimizer, strict=True)
     order, curve = torch.Generator().manual_seed(0), []
     for _ in range(EPOCHS):
-        losses = []
-        for batch in torch.randperm(TRAINING_SAMPLES, generator=order).cuda().split(BATCH):
-            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-                loss = F.cross_entropy(model(images[batch]), labels[batch])
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            losses.append(loss.detach())
-        curve.append(torch.stack(losses).mean().item())
+        batches = torch.randperm(len(labels), generator=order).cuda().split(BATCH)
+        curve.append(torch.stack([captured(batch) for batch in batches]).mean().item())
+    model.eval()
     with torch.no_grad():
-        predictions = model.eval()(images[TRAINING_SAMPLES:]).argmax(1)
-    return [*curve, 100 * (predictions == labels[TRAINING_SAMPLES:]).float().mean().item()]
+        predictions = torch.cat([scores(x).argmax(1) for x in test_images.split(BATCH)])
+    return [*curve, 100 * (predictions == test_labels).float().mean().item()]
 
 
 def run() -> list[Table]:
-    group, digits = nccl_group(), load_digits()
-    images = torch.tensor(digits.images, dtype=torch.float32, device="cuda").unsqueeze(1) / 16
-    images = F.interpolate(images, 64, mode="bilinear").expand(-1, 3, -1, -1)
-    images = images.contiguous(memory_format=torch.channels_last)
-    labels = torch.tensor(digits.target, device="cuda")
+    group, data = nccl_group(), [load("train"), load("t10k")]
     curves = defaultdict(list)
     for seed in range(SEEDS):
         torch.manual_seed(seed)
-        plain = resnet18(num_classes=10).cuda()
-        fused = convert_sync_batchnorm(copy.deepcopy(plain), group, fuse=True)
-        curves["trainops, bf16"].append(train(fused, images, labels, True))
-        curves["BatchNorm2d, bf16"].append(train(copy.deepcopy(plain), images, labels, True))
-        curves["BatchNorm2d, fp32"].append(train(plain, images, labels, False))
+        plain = ResNet(Bottleneck, [2, 2, 1, 1], 10).cuda().to(memory_format=torch.channels_last)
+        fused = convert_sync_batchnorm(copy.deepcopy(plain), group, fuse=True, fold="always")
+        curves["trainops"].append(train(fused, data))
+        curves["BatchNorm2d"].append(train(plain, data))
     table = Table(
         "Convergence: mean training loss",
-        "ResNet-18 on the UCI optical digits (E. Alpaydin and C. Kaynak) at 64x64, from the same "
-        f"weights and in the same order. Means of {SEEDS} seeds; the last column is the standard "
-        "deviation of the accuracy. The fp32 row shows how far rounding alone moves a curve.",
+        "A ResNet of six bottleneck blocks on Fashion-MNIST (H. Xiao, K. Rasul and R. Vollgraf) at "
+        "56x56 in bf16, from the same weights and in the same order. trainops folds wherever it "
+        f"can: {len(folded_layers(fused))} layers. Means of {SEEDS} seeds; the last column is the "
+        "standard deviation of the accuracy.",
     )
-    columns = [*(f"epoch {epoch + 1}" for epoch in range(EPOCHS)), "held-out accuracy, %"]
+    columns = [*(f"epoch {epoch + 1}" for epoch in range(EPOCHS)), "test accuracy, %"]
     for name, runs in curves.items():
         means = dict(zip(columns, torch.tensor(runs).mean(0).tolist(), strict=True))
         table.rows.append(

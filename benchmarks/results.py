@@ -16,6 +16,8 @@ NAMES = (
     "models",
     "compiled_models",
     "launches",
+    "fused_models",
+    "fold_layers",
     "batchnorm",
     "convergence",
     "scale",

@@ -18,7 +18,8 @@ from .measure import Step, nccl_group
 from .peers import convert_to_torch_sync
 
 METHOD = (
-    "A real step of torchvision's models: DDP, bf16 autocast, channels-last, SGD with momentum "
+    "A real step of torchvision's models: DDP (gradient_as_bucket_view, no broadcast_buffers), "
+    "bf16 autocast, channels-last, SGD with momentum "
     "(fused; SparseSGD with the head), a cosine schedule, and another batch each time, from the "
     'GPU\'s memory. "trainops" is convert_sync_batchnorm(model, group, fuse=True); BatchNorm2d '
     "does not synchronise. Medians of rounds in which the variants take turns."
@@ -57,6 +58,7 @@ def training(
     capture: str | None = None,
     compile_mode: str | None = None,
     sides: Sequence[int] = (),
+    warm_up: int = 16,
 ) -> Step:
     """A step that is past its warm-up. `capture` is "step" or "module"."""
     group = nccl_group()
@@ -71,7 +73,7 @@ def training(
         trainops.capture_module(core, strict=True)
     if compile_mode:
         core = torch.compile(core, mode=compile_mode, dynamic=False)
-    model = DistributedDataParallel(core)
+    model = DistributedDataParallel(core, broadcast_buffers=False, gradient_as_bucket_view=True)
     criterion, optimizer = _criterion_and_optimizer(workload, model, group)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)
 
@@ -95,7 +97,7 @@ def training(
         schedule.step()
         return loss
 
-    for _ in range(16 + 4 * len(sides)):
+    for _ in range(warm_up + 6 * len(sides)):
         advance()
     return advance
 
@@ -124,10 +126,8 @@ def _loss(output: Any, labels: Tensor) -> Tensor:
     if isinstance(output, dict) and "out" in output:
         return F.cross_entropy(output["out"], labels[:, None, None].expand_as(output["out"][:, 0]))
     # A detector's own loss depends on the data, and is no part of what is compared.
-    maps = output.values() if isinstance(output, dict) else output
-    return torch.stack(
-        [each.float().square().mean() for each in maps if isinstance(each, Tensor)]
-    ).sum()
+    parts = output.values() if isinstance(output, dict) else output
+    return torch.stack([y.float().square().mean() for y in parts if isinstance(y, Tensor)]).sum()
 
 
 def _batch(workload: Workload, side: int) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ An identity is a two-digit number, and a picture of it is two of scikit-learn's 
 """
 
 import argparse
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -50,12 +51,22 @@ def train(checkpoint: Path, epochs: int, device: torch.device) -> list[float]:
         margin=trainops.ArcFace(scale=16, margin=0.3),
         sample_rate=0.5,
         sparse_grad=True,
+        max_batch_size=math.ceil(BATCH / dist.get_world_size()),
         device=device,
     )
     # Only the backbone goes into DDP: each rank's head holds different classes.
     model = nn.ModuleDict({"backbone": DistributedDataParallel(backbone), "head": head})
     optimizer = trainops.SparseSGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
 
+    def train_on(pictures: Tensor, identities: Tensor) -> Tensor:
+        loss = head(model["backbone"](pictures), identities)
+        optimizer.zero_grad()
+        loss.backward()
+        trainops.clip_grad_norm_(model, max_norm=5.0)
+        optimizer.step()
+        return loss
+
+    captured_step = trainops.capture_step(train_on, model, optimizer)
     done = 0
     with suppress(FileNotFoundError):
         done = trainops.load_checkpoint(checkpoint, model, optimizer)["epochs"]
@@ -65,11 +76,7 @@ def train(checkpoint: Path, epochs: int, device: torch.device) -> list[float]:
     for epoch in range(done, epochs):
         for step in range(STEPS_PER_EPOCH):
             pictures, identities = draw(training, BATCH, seed=1 + epoch * STEPS_PER_EPOCH + step)
-            loss = head(model["backbone"](pictures), identities)
-            optimizer.zero_grad()
-            loss.backward()
-            trainops.clip_grad_norm_(model, max_norm=5.0)
-            optimizer.step()
+            loss = captured_step(pictures, identities)
         trainops.save_checkpoint(checkpoint, model, optimizer, extra={"epochs": epoch + 1})
 
         pictures, identities = draw(testing, 2000, seed=0)

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import trainops
 import trainops_export
 
-FEATURES, CLASSES = 64, 10
+FEATURES, CLASSES, BATCH = 64, 10, 32
 
 
 def make_backbone() -> nn.Module:
@@ -65,20 +65,25 @@ def train(data: TensorDataset, epochs: int, device: torch.device) -> nn.Module:
     backbone = trainops.convert_sync_batchnorm(make_backbone().to(device), fuse=True)
     replicated = nn.parallel.DistributedDataParallel(backbone)
     # Each rank holds other classes, so the head stays outside DDP.
-    head = trainops.ShardedClassifier(FEATURES, CLASSES, bias=True).to(device)
+    head = trainops.ShardedClassifier(FEATURES, CLASSES, bias=True, max_batch_size=BATCH).to(device)
 
     sampler: DistributedSampler[int] = DistributedSampler(data)
-    loader = DataLoader(data, batch_size=32, sampler=sampler)
+    loader = DataLoader(data, batch_size=BATCH, sampler=sampler)
     optimizer = torch.optim.AdamW([*backbone.parameters(), *head.parameters()], weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, epochs * len(loader))
+
+    def step(images: Tensor, labels: Tensor) -> None:
+        loss = head(replicated(images.to(device)), labels.to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    captured_step = trainops.capture_step(step, [replicated, head], optimizer)
     title = f"Training on {dist.get_world_size()} ranks ({device.type})"
     for epoch in track(range(epochs), title, disable=dist.get_rank() > 0):
         sampler.set_epoch(epoch)
         for images, labels in loader:
-            loss = head(replicated(images.to(device)), labels.to(device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            captured_step(images, labels)
             schedule.step()
     trainops.recompute_statistics(backbone, loader)
     return nn.Sequential(backbone, head.gather()).eval()

@@ -83,4 +83,4 @@ def test_doctor_builds_the_extension_without_a_gpu(home):
     for component in "torch", "nvcc", "extension: batchnorm", "extension: cross_entropy":
         assert states[component].split()[0] == "ok"
     assert {"CUDA", "NCCL", "ONNX Runtime", "TensorRT", "pycuda"} <= states.keys()
-    assert len(list((home / "cache").glob("*.so"))) == 2
+    assert len(list((home / "cache").glob("*.so"))) == 3

@@ -4,6 +4,7 @@ from . import _released, functional
 from .batchnorm import (
     SyncBN,
     convert_sync_batchnorm,
+    folded_layers,
     fused_layers,
     recompute_statistics,
     revert_sync_batchnorm,
@@ -38,6 +39,7 @@ __all__ = [
     "clip_grad_norm_",
     "convert_sync_batchnorm",
     "exclude_from_ddp",
+    "folded_layers",
     "functional",
     "fused_layers",
     "load_checkpoint",

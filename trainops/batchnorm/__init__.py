@@ -6,11 +6,17 @@
 
 from ._layer import SyncBN
 from ._recompute import recompute_statistics
-from .conversion._convert import convert_sync_batchnorm, fused_layers, revert_sync_batchnorm
+from .conversion._convert import (
+    convert_sync_batchnorm,
+    folded_layers,
+    fused_layers,
+    revert_sync_batchnorm,
+)
 
 __all__ = [
     "SyncBN",
     "convert_sync_batchnorm",
+    "folded_layers",
     "fused_layers",
     "recompute_statistics",
     "revert_sync_batchnorm",

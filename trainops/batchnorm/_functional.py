@@ -8,7 +8,7 @@ from ..runtime import _groups
 from ..runtime._dtypes import wide
 from .paths import _composed
 from .paths._eval import evaluate
-from .stages._activations import parse_activation
+from .stages._activations import CURVES, IDENTITY, activate, parse_activation
 from .stages._arithmetic import join_row, mean_and_variance, update_running
 from .stages._settings import Settings, check_input
 
@@ -40,10 +40,15 @@ def batch_norm_forward_training(
     if momentum is None:
         raise ValueError("momentum must be a number. For a cumulative average pass 1 / step.")
     settings = _settings(weight, bias, eps, activation, negative_slope, fix_gamma)
-    y, moments = _composed.batch_norm(x, None, *settings, _group_name(sync, process_group))
-    update_running(moments, running_mean, running_var, None, momentum)
+    after = IDENTITY
+    if not _composed.is_released(settings.activation):
+        settings, after = settings._replace(activation=IDENTITY), settings.activation
+    name = _group_name(sync, process_group)
+    y, moments = _composed.batch_norm(x, None, *_composed.as_released(settings), name)
+    with torch.no_grad():
+        update_running(moments, running_mean, running_var, None, momentum)
     mean, var = mean_and_variance(moments)
-    return y, mean.to(wide(x.dtype)), var.to(wide(x.dtype))
+    return activate(y, after), mean.to(wide(x.dtype)), var.to(wide(x.dtype))
 
 
 def batch_norm_forward_inference(
@@ -99,9 +104,13 @@ def batch_norm_backward(
     scale = torch.ones_like(like) if weight is None or fix_gamma else weight
     shift = torch.zeros_like(like) if bias is None else bias
     settings = _settings(scale, shift, eps, activation, negative_slope, False)
+    if not _composed.is_released(settings.activation):
+        settings, after = settings._replace(activation=IDENTITY), settings.activation
+        dy = CURVES[after.curve].backward(dy, evaluate(x, None, mean, var, settings), after)
     name = _group_name(sync and not use_global_stats, process_group)
+    options = *_composed.as_released(settings), name, not use_global_stats
     dx, dweight, dbias = _composed.batch_norm_backward(
-        dy, x, None, join_row(1, mean, var), *settings, name, not use_global_stats
+        dy, x, None, join_row(1, mean, var), *options
     )
     return dx, dweight.zero_() if fix_gamma else dweight, dbias
 
@@ -118,7 +127,7 @@ def _settings(
         None if weight is None or fix_gamma else weight.contiguous(),
         None if bias is None else bias.contiguous(),
         eps,
-        *parse_activation(activation, negative_slope),
+        parse_activation(activation, negative_slope),
     )
 
 

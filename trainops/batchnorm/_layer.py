@@ -10,12 +10,16 @@ from torch.distributed import ProcessGroup
 from ..runtime import _torch_private as private
 from ..runtime._groups import HasGroup
 from ..runtime._torch_private import BatchNorm
-from .fusion._deferred import Deferred, Shared, materialise
-from .fusion._scope import has_hooks, may_defer
+from .fusion import _compiler_pass
+from .fusion._folding import FUSED, UNFUSED
+from .fusion._run import run_fused
+from .fusion._scope import is_watched
+from .fusion._spellings import module_as_activation
 from .paths import _choice, _debug
 from .paths._call import NO_UPDATE, Call, Running
+from .paths._compiled import is_compiling_to_run
 from .paths._replicas import Replicable
-from .stages._activations import RELU, SILU, Activation, parse_activation
+from .stages._activations import IDENTITY, Activation, parse_activation
 from .stages._settings import check_input, fit_residual
 
 _numbers = itertools.count()
@@ -30,14 +34,19 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
     Args:
         sync: False keeps the statistics local.
         process_group: The ranks to synchronise. None is the default group, if it has several.
-        activation: "relu", "leaky_relu" (with `negative_slope`), "silu" or None.
+        activation: "relu", "relu6", "leaky_relu" (with `negative_slope`), "silu", "hardswish",
+            "gelu", "gelu_tanh", "elu", "mish" or None.
         fix_gamma: Holds the scale at 1, with no gradient.
         use_global_stats: Normalises with the running statistics in training too.
     """
 
-    # Set by conversion: the class to revert to, and what follows the layer, such as "add+relu".
+    # Set by conversion: the class to revert to, how much to fuse, what comes before the layer, such
+    # as "conv", and what follows it, such as "add+relu".
     _origin: type[nn.Module] | None = None
+    _level = UNFUSED
+    _source: str | None = None
     _fusion: str | None = None
+    _was_folded = False  # in its last training call
 
     def __init__(
         self,
@@ -91,22 +100,25 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
             self.weight.requires_grad_(False)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if type(x) is not Tensor:
-            if isinstance(x, torch.fx.Proxy):  # one node, like torch's own layers
-                name = x.tracer.path_of_module(self)
-                arguments = (x,) if residual is None else (x, residual)
-                return x.tracer.create_proxy("call_module", name, arguments, {})
-            x = materialise(x)
-        if residual is not None:
-            residual = fit_residual(materialise(residual), x)
-        call = self._call(x, residual, parse_activation(self.activation, self.negative_slope))
-        if self._fusion and residual is None and self.activation is None and may_defer(self, x):
-            return Deferred(Shared(call))  # type: ignore[return-value]
-        return _choice.run(call)
+        return self._forward(x, residual, parse_activation(self.activation, self.negative_slope))
+
+    def _forward(
+        self, x: Tensor, residual: Tensor | None, activation: Activation, may_wait: bool = True
+    ) -> Tensor:
+        if type(x) is not Tensor and isinstance(x, torch.fx.Proxy):  # one node, like torch's own
+            name = x.tracer.path_of_module(self)
+            arguments = (x,) if residual is None else (x, residual)
+            return x.tracer.create_proxy("call_module", name, arguments, {})
+        if not torch.compiler.is_compiling():
+            return run_fused(self, x, residual, activation, may_wait)
+        if self._fusion_level() and is_compiling_to_run():
+            _compiler_pass.install()
+        check_input(x, self.num_features)
+        residual = None if residual is None else fit_residual(residual, x)
+        return _choice.run(self._call(x, residual, activation))
 
     def _call(self, x: Tensor, residual: Tensor | None, activation: Activation) -> Call:
         # Small batches are bound by the host, so this avoids Module.__getattr__, which is slow.
-        check_input(x, self.num_features)
         try:
             parameters = private.own_parameters(self)
             weight, bias = parameters["weight"], parameters["bias"]
@@ -131,8 +143,15 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
         if self.fix_gamma and self.weight is not None:
             nn.init.ones_(self.weight)
 
-    def _fused(self) -> str | None:
+    def _fusion_level(self) -> int:
+        return self._level or (FUSED if self._fusion else UNFUSED)  # the first release has no level
+
+    def _fused_after(self) -> str | None:
         return self._fusion
+
+    def _fused(self) -> str | None:
+        after = self._fused_after()
+        return "+".join(filter(None, [self._source, "bn", after])) if self._source else after
 
     def extra_repr(self) -> str:
         unusual = {
@@ -153,29 +172,43 @@ class SyncBNAct(SyncBN):
     _fuses_act = False
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if type(x) is Tensor and residual is None and (activation := self._own_activation()):
-            return _choice.run(self._call(x, None, activation))
         if isinstance(x, torch.fx.Proxy):
-            return super().forward(x, residual)
-        return self.act(self.drop(super().forward(x, residual)))
+            return self.act(self.drop(self._as_function(x, residual)))
+        if (
+            not torch.compiler.is_compiling()
+            and self.activation is None
+            and (fused := self._own_activation())
+        ):
+            return self._forward(x, residual, fused)
+        return self.act(self.drop(self._without_act(x, residual)))
+
+    def _as_function(self, x: Any, residual: Any) -> Any:
+        """For torch.fx: the batch norm alone, so that `drop` and `act` keep their own nodes."""
+        layer = x.tracer.create_proxy("get_attr", x.tracer.path_of_module(self), (), {})
+        return x.tracer.create_proxy("call_method", "_without_act", (layer, x, residual), {})
+
+    def _without_act(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        own = parse_activation(self.activation, self.negative_slope)
+        return self._forward(x, residual, own, may_wait=False)
 
     def _own_activation(self) -> Activation | None:
-        drop, act = self.drop, self.act
+        """What `act(drop(z))` comes to, if that can be fused."""
+        drop, act = private.children(self).get("drop"), private.children(self).get("act")
         if (
             not self._fuses_act
-            or type(drop) is not nn.Identity
-            or has_hooks(drop)
-            or has_hooks(act)
+            or drop is None
+            or act is None
+            or is_watched(drop)
+            or is_watched(act)
         ):
             return None
-        if type(act) is nn.ReLU:
-            return RELU
-        if type(act) is nn.SiLU:
-            return SILU
-        if type(act) is nn.LeakyReLU and act.negative_slope >= 0:
-            return Activation(False, float(act.negative_slope))
-        return None
+        if type(drop) is not nn.Identity and not (type(drop) is nn.Dropout and drop.p == 0):
+            return None
+        return IDENTITY if type(act) is nn.Identity else module_as_activation(act)
 
-    def _fused(self) -> str | None:
+    def _fusion_level(self) -> int:
+        return max(self._level, FUSED if self._fuses_act else UNFUSED)
+
+    def _fused_after(self) -> str | None:
         activation = self._own_activation()
-        return self._fusion if activation is None else str(activation)
+        return self._fusion if activation is None or activation.is_identity() else str(activation)

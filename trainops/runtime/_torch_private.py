@@ -7,6 +7,8 @@ tests/trainops/runtime/test_torch_private.py has a test for each, which then tel
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,7 +74,7 @@ class _Uncounted(OrderedDict[int, Any]):
         return _count_others(self, self.ours)
 
     def __bool__(self) -> bool:
-        return any(True for _ in self.values())
+        return super().__len__() > 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Uncounted":
         return _Uncounted(copy.deepcopy(dict(self.items()), memo), self.ours)
@@ -85,12 +87,18 @@ def has_global_hooks() -> bool:
     return bool(_module_globals._global_forward_hooks or _module_globals._global_forward_pre_hooks)
 
 
-def remove_forward_hooks_of(owner: object, module: nn.Module) -> None:
-    """Removes the hooks that are methods of `owner`. Their handles do not survive a pickle."""
+def remove_hooks_of(module: nn.Module, ours: type) -> None:
+    """Removes the hooks that are methods of `ours`. Their handles do not survive a pickle."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", 0) is owner]:
-            del hooks[key]
-            module._forward_hooks_always_called.pop(key, None)
+        for key, hook in list(hooks.items()):
+            if isinstance(getattr(hook, "__self__", None), ours):
+                del hooks[key]
+                module._forward_hooks_always_called.pop(key, None)
+
+
+def is_rerouted(module: nn.Module) -> bool:
+    """Whether calling it runs something else than its class's forward."""
+    return "forward" in module.__dict__ or module._compiled_call_impl is not None
 
 
 def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
@@ -99,6 +107,11 @@ def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
 
 
 # Autograd and tracing
+
+
+def backward_id() -> int:
+    """Of the backward pass that is running, or -1."""
+    return torch._C._current_graph_task_id()
 
 
 def is_in_backward() -> bool:
@@ -131,6 +144,36 @@ def size_guards(example: Any) -> list[tuple[str, str, int]]:
     return found
 
 
+def switches_mode(node: torch.fx.Node) -> bool:
+    """Whether a node of a compiled graph enters or leaves no_grad, autocast or the like."""
+    name = str(getattr(node.target, "__name__", ""))
+    return name.startswith(("_set_", "_enter_", "_exit_", "set_"))
+
+
+def add_pre_grad_pass(function: Callable[[torch.fx.Graph], None], file: str) -> None:
+    """Has Inductor call it on every graph from now on, after any pass of the user's."""
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    earlier: Any = config.pre_grad_custom_pass
+    others = list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
+    if any(getattr(other, "function", None) is function for other in others):
+        return
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for each in *others, function:
+                each(graph)
+
+        def uuid(self) -> Any:
+            keys = [getattr(other, "uuid", lambda: None)() for other in others]
+            sources = tuple(sorted(map(str, Path(file).parent.glob("*.py"))))
+            return None if None in keys else (*keys, get_hash_for_files(sources))
+
+    Pass.function = staticmethod(function)  # type: ignore[attr-defined]
+    config.pre_grad_custom_pass = Pass()
+
+
 # Ops and tensors
 
 
@@ -156,7 +199,14 @@ def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
 
 
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+    # One pair with other strides would cost all pairs a launch each.
+    pairs = zip(targets, sources, strict=True)
+    for _, alike in groupby(sorted(pairs, key=_differ), _differ):
+        torch._foreach_copy_(*map(list, zip(*alike, strict=True)))
+
+
+def _differ(pair: tuple[Tensor, Tensor]) -> bool:
+    return pair[0].stride() != pair[1].stride()
 
 
 def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -171,6 +221,22 @@ def version(tensor: Tensor) -> int:
 def tensor_hooks(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ids of those before and those after a leaf's gradient is accumulated."""
     return (*(tensor._backward_hooks or ()),), (*(tensor._post_accumulate_grad_hooks or ()),)
+
+
+def set_gradient_hooks(leaf: Tensor, hooks: dict[int, Any]) -> None:
+    """Quicker than `register_hook`, and past a subclass's `__torch_function__`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        leaf._backward_hooks = hooks
+
+
+def call_without_torch_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+def current_stream(tensor: Tensor) -> int:
+    """Its address. The public call builds a Stream, which is too slow for every layer."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 
 def has_python_dispatch(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trainops import SyncBN
+from trainops.batchnorm.fusion._compiler_pass import fuse_graph
 
 # A few units of rounding of each dtype, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -19,6 +20,12 @@ ACTIVATIONS = {
     "relu": F.relu,
     "leaky_relu": lambda z: F.leaky_relu(z, 0.2),
     "silu": F.silu,
+    "relu6": F.relu6,
+    "hardswish": lambda z: z * F.relu6(z + 3) / 6,  # on a GPU, torch's sixth is a float32
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "elu": F.elu,
+    "mish": F.mish,
 }
 
 
@@ -50,13 +57,15 @@ def assert_same_step(model, reference, x, run=None):
     for module, call in (model, run or model), (reference, reference):
         module.zero_grad()
         torch.manual_seed(1)
-        leaf = x.detach().to(next(module.parameters()).dtype).requires_grad_()
+        leaf = x.detach().to(next(module.parameters())).requires_grad_()
         y = call(leaf)
         (y * torch.linspace(-1, 1, y.numel(), device=y.device).view(y.shape)).sum().backward()
         gradients = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
         results.append({"y": y, "dx": leaf.grad, **gradients, **dict(module.named_buffers())})
     limit = 1e-8 if results[0]["y"].dtype == torch.float64 else 1e-4
-    torch.testing.assert_close(*results, rtol=limit, atol=limit, check_dtype=False)
+    torch.testing.assert_close(
+        *results, rtol=limit, atol=limit, check_dtype=False, check_device=False
+    )
 
 
 def with_reference(model, device="cpu"):
@@ -193,7 +202,8 @@ def _reference_step(case, layer, x, residual, dy):
     flat = x.reshape(*case.shape[:2], -1)
     z = plain(flat).view(case.shape)
     z = z + residual if case.residual else z
-    dy[z.abs() < 1e-5] = 0  # at the kink, rounding decides between two right derivatives
+    for kink in 0, 3, 6:  # there, rounding decides between two right derivatives
+        dy[(z.abs() - kink).abs() < (4 * torch.finfo(case.dtype).eps * kink or 1e-5)] = 0
     y = ACTIVATIONS[case.activation](z)
     y.backward(dy.double())
     return {
@@ -205,3 +215,16 @@ def _reference_step(case, layer, x, residual, dy):
         **{name: parameter.grad for name, parameter in plain.named_parameters()},
         **dict(plain.named_buffers()),
     }
+
+
+def fusing_backend(graphs):
+    """Our pass and autograd's tracing as Inductor runs them, without its slow code generation."""
+
+    def backend(module, inputs):
+        fuse_graph(module.graph)
+        module.graph.lint()
+        module.recompile()
+        graphs.append(module.code)
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    return backend

@@ -129,7 +129,7 @@ def test_bad_input(device, inputs, error, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"activation": "gelu"}, "activation must be"),
+        ({"activation": "swish"}, "activation must be"),
         ({"activation": "leaky_relu", "negative_slope": -1}, "negative_slope"),
         ({"use_global_stats": True, "track_running_stats": False}, "needs running statistics"),
         ({"eps": -1}, "eps"),

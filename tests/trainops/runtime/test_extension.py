@@ -11,7 +11,7 @@ import torch
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 
-LOAD = "from trainops.runtime import _extension; print(_extension.available('batchnorm'))"
+LOAD = "from trainops.runtime import _extension; print(_extension.available('capture'))"
 
 
 def start(code, cache, **settings):
@@ -37,7 +37,7 @@ def test_ranks_race_for_one_build_after_a_killed_one(tmp_path):
 
     results = [rank.communicate() for rank in [start(LOAD, tmp_path) for _ in range(2)]]
     assert [output for output, _ in results] == ["True\n", "True\n"], results
-    assert sum("building the batchnorm CUDA kernels" in errors for _, errors in results) == 1
+    assert sum("building the capture CUDA kernels" in errors for _, errors in results) == 1
     assert not list(tmp_path.glob("*-build-*"))
 
     # Once built, it needs no compiler; for another GPU it does.

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import warnings
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def names_in(node):
 
 
 def test_no_other_module_uses_one():
-    ours, used = {"_replace", "_make"}, set()
+    ours, used = {"_replace", "_make", "_asdict"}, set()
     for folder in "trainops", "export":
         for file in (ROOT / folder).rglob("*.py"):
             if file.name != "_torch_private.py":
@@ -115,11 +116,11 @@ def test_has_global_hooks():
     assert not private.has_global_hooks()
 
 
-def test_remove_forward_hooks_of():
+def test_remove_hooks_of():
     module, owner = nn.ReLU(), []
     module.register_forward_hook(owner.insert, always_call=True)
     module.register_forward_pre_hook(owner.insert)
-    private.remove_forward_hooks_of(owner, module)
+    private.remove_hooks_of(module, list)
     assert module(torch.ones(())) == 1 and not owner
 
 
@@ -132,7 +133,7 @@ def test_is_in_backward():
     x, seen = torch.ones((), requires_grad=True), [private.is_in_backward()]
     x.register_hook(lambda _: seen.append(private.is_in_backward()))
     x.neg().backward()
-    assert seen == [False, True]
+    assert seen == [False, True] and private.backward_id() == -1
 
 
 def test_saved_tensor_hooks():
@@ -192,6 +193,63 @@ def test_tensor_hooks():
     x = torch.ones((), requires_grad=True)
     handles = x.register_hook(print), x.register_post_accumulate_grad_hook(print)
     assert private.tensor_hooks(x) == tuple((handle.id,) for handle in handles)
+
+
+def test_set_gradient_hooks():
+    x = torch.ones((), requires_grad=True)
+    private.set_gradient_hooks(x, OrderedDict({0: torch.neg}))
+    x.exp().log().backward()
+    assert x.grad == -1
+
+
+def test_call_without_torch_function():
+    class Refusing(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_, **__: pytest.fail("it was called"))
+
+    assert (
+        private.call_without_torch_function(torch.numel, torch.ones(2).as_subclass(Refusing)) == 2
+    )
+
+
+def test_is_rerouted():
+    compiled, replaced = nn.ReLU(), nn.ReLU()
+    compiled.compile(backend="eager")
+    replaced.forward = abs
+    assert private.is_rerouted(compiled) and private.is_rerouted(replaced)
+    assert not private.is_rerouted(nn.ReLU())
+
+
+def test_switches_mode():
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return x @ x
+
+    def keep(module, _):
+        found.extend(private.switches_mode(node) for node in module.graph.nodes)
+        return module
+
+    found = []
+    torch.compile(function, backend=keep)(torch.ones(2, 2))
+    assert sum(found) == 4
+
+
+@pytest.mark.slow
+def test_add_pre_grad_pass():
+    from torch._inductor import config
+    from torch._inductor.fx_passes.pre_grad import pre_grad_passes
+
+    theirs, ours = [], []
+    with config.patch(pre_grad_custom_pass=lambda graph: theirs.append(graph)):
+        for function in [ours.append] * 2:
+            private.add_pre_grad_pass(function, __file__)
+        pre_grad_passes(torch.fx.symbolic_trace(nn.ReLU()), [torch.ones(1)])
+    assert len(theirs) == len(ours) == 1
+
+
+@pytest.mark.gpu
+def test_current_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.current_stream(torch.ones(1).cuda()) == stream.cuda_stream
 
 
 def test_storage_at():

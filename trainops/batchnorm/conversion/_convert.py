@@ -4,15 +4,17 @@ Layers change class in place. So parameters, buffers, hooks, mode and every refe
 stay as they are.
 """
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from ...runtime import _torch_private as private
 from ...runtime._groups import GroupHandle, resolve
 from ...runtime._torch_private import BatchNorm
 from .._layer import SyncBN, SyncBNAct
-from ..fusion._scope import SCOPE
+from ..fusion._folding import ALWAYS_FOLDED, FOLDED_WHERE_FASTER, FUSED
+from ..fusion._scope import SCOPE, Scope
 from ._patterns import mark_fusions
 from ._plain import PlainBatchNorm
 
@@ -25,11 +27,16 @@ _NORM_AFTER: dict[type, type[nn.Module]] = {
     nn.Conv2d: nn.BatchNorm2d,
     nn.Conv3d: nn.BatchNorm3d,
 }
+_LEVELS = {False: FUSED, True: FOLDED_WHERE_FASTER, "always": ALWAYS_FOLDED}
 _OPTIONS = ("activation", "negative_slope", "fix_gamma", "use_global_stats")
 
 
 def convert_sync_batchnorm(
-    model: Model, process_group: ProcessGroup | None = None, *, fuse: bool = False
+    model: Model,
+    process_group: ProcessGroup | None = None,
+    *,
+    fuse: bool = False,
+    fold: bool | Literal["always"] = True,
 ) -> Model:
     """Turns every batch norm in `model` into a SyncBN, in place, and returns the model.
 
@@ -37,11 +44,15 @@ def convert_sync_batchnorm(
         process_group: The ranks to synchronise. With None, a layer that has a group keeps it.
         fuse: Also runs the activations, residual additions and max pools that follow a layer in
             its kernels. `fused_layers` tells which.
+        fold: With `fuse`, also folds a layer into the 1x1 convolution before it, where that is
+            faster: `folded_layers` tells which. False never does; "always" does wherever it can.
 
     Raises:
         TypeError: For a subclass whose own behaviour would be lost. The model is then unchanged.
     """
     resolve(process_group)
+    if fold not in _LEVELS:
+        raise ValueError(f"fold must be True, False or 'always', not {fold!r}.")
     classes = {
         layer: _sync_class(name, layer)
         for name, layer in model.named_modules()
@@ -60,7 +71,7 @@ def convert_sync_batchnorm(
                 module._group = GroupHandle(process_group)
     if fuse:
         _unfuse(model)
-        mark_fusions(model)
+        mark_fusions(model, _LEVELS[fold])
     return model
 
 
@@ -100,6 +111,11 @@ def fused_layers(model: nn.Module) -> dict[str, str]:
     }
 
 
+def folded_layers(model: nn.Module) -> list[str]:
+    """The layers that were folded into their convolution in the last uncompiled training call."""
+    return [name for name, m in model.named_modules() if isinstance(m, SyncBN) and m._was_folded]
+
+
 def _sync_class(name: str, layer: nn.Module) -> type[SyncBN]:
     # `class Norm(nn.BatchNorm2d)` with only a constructor of its own loses nothing.
     additions = {"forward"} & set(vars(layer))
@@ -129,11 +145,11 @@ def _sync_class(name: str, layer: nn.Module) -> type[SyncBN]:
 
 def _unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        if SCOPE in vars(module):
-            vars(module)[SCOPE].remove(module)
+        vars(module).pop(SCOPE, None)
+        private.remove_hooks_of(module, Scope)
         if isinstance(module, SyncBN):
-            vars(module).pop("_fusion", None)
-            vars(module).pop("_fuses_act", None)
+            for name in "_level", "_source", "_fusion", "_was_folded", "_fuses_act":
+                vars(module).pop(name, None)
 
 
 def _layers_after_convolutions(model: nn.Module) -> dict[nn.Module, type[nn.Module]]:

@@ -1,161 +1,241 @@
-"""Finds the layers whose output goes only into an activation, after an addition or before a pool.
+"""Finds what each layer can take up before and after it, and marks that for the run time."""
 
-The trace is only read, never run, so what torch.fx cannot capture does not change the model.
-"""
-
-import copy
-import inspect
-import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
-from types import MethodType
-from typing import Any
+from typing import NamedTuple
 
-import torch
 from torch import fx, nn
 
-from ...runtime._torch_private import children, pytree
 from .._layer import SyncBN, SyncBNAct
-from ..fusion._deferred import as_activation
-from ..fusion._scope import Scope, autograd_context
-from ..stages._pool import as_pool
+from ..fusion import _folding
+from ..fusion._scope import Route, Scope
+from ..fusion._spellings import (
+    ADDS,
+    ADDS_IN_PLACE,
+    as_activation,
+    as_pool,
+    function_of,
+    is_identity,
+)
+from ..stages._activations import Activation, can_be_pooled
+from ._tracing import CONTEXT, PASSES, STORED, is_simple, trace
 
-_TRANSPARENT = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.MaxPool2d)
-_ADDS = (operator.add, torch.add, "add")
-_ADDS_IN_PLACE = (operator.iadd, "add_")
-_CONTEXT, _STORED = "autograd_context", "stored"  # keys of a node's meta
-
-# The fused ops, as in "add+relu", and the modules that the layer's output passes through.
-Match = tuple[str, set[str]]
+_PRODUCERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.Linear)
+_RESIDUAL = "residual"  # a layer whose output is added inside another's kernel
+_BARE = ("add", _RESIDUAL)  # an outer module may see the activation that follows
 
 
-def mark_fusions(model: nn.Module) -> None:
+class Match(NamedTuple):
+    fusion: str  # as in "add+relu"
+    start: str  # the module that puts its work off
+    passed: frozenset[str]  # those that its output passes through
+
+
+# By the layer's name and whether the match comes before it.
+Matches = dict[tuple[str, bool], Match]
+
+
+def mark_fusions(model: nn.Module, level: int) -> None:
     """Gives each pattern to the innermost module whose forward holds all of it."""
     opaque: dict[nn.Module, str] = {}
-    visited: set[nn.Module] = set()
-
-    def visit(module: nn.Module) -> None:
-        visited.add(module)
-        for child in module.children():
-            if child not in visited:
-                visit(child)
-        if isinstance(module, SyncBNAct):
-            module._fuses_act = True
-        if isinstance(module, SyncBN | nn.ModuleList | nn.ModuleDict):
-            return
-        if not any(isinstance(part, SyncBN) for part in module.modules()):
-            return
+    claims: dict[tuple[nn.Module, bool], tuple[nn.Module, Match]] = {}
+    for module in _inside_out(model, set()):
+        if isinstance(module, SyncBN):
+            module._level, module._was_folded = level, False
+            if isinstance(module, SyncBNAct):
+                module._fuses_act = True
+            continue
+        has_layer = any(isinstance(part, SyncBN) for part in module.modules())
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) or not (
+            has_layer or is_simple(module)
+        ):
+            continue
         try:
-            matches = _find(module, set(opaque))
+            matches = _find(module, set(opaque), level)
         except Exception as error:  # tracing runs the user's code, which may raise anything
             opaque[module] = f"{type(error).__name__}: {error}".splitlines()[0]
-            return
-        routes = []
-        for name, (fusion, passed) in matches.items():
-            module.get_submodule(name)._fusion = fusion  # type: ignore[assignment]
-            routes.append([tuple(path.split(".")) for path in (name, *sorted(passed - {name}))])
-        if routes:
-            Scope(module, routes)
+            continue
+        for (name, is_before), match in matches.items():
+            layer = module.get_submodule(name)
+            if (layer, is_before) not in claims or match.fusion not in _BARE:
+                claims[layer, is_before] = module, match
+                setattr(layer, "_source" if is_before else "_fusion", match.fusion)
+    _add_scopes(claims, level)
+    _warn_of(opaque)
 
-    visit(model)
+
+def _inside_out(module: nn.Module, seen: set[nn.Module]) -> list[nn.Module]:
+    seen.add(module)
+    inner = (_inside_out(child, seen) for child in module.children() if child not in seen)
+    return [*(part for parts in inner for part in parts), module]
+
+
+def _add_scopes(claims: dict[tuple[nn.Module, bool], tuple[nn.Module, Match]], level: int) -> None:
+    owned: dict[nn.Module, list[tuple[Match, bool]]] = defaultdict(list)
+    for (_, is_before), (module, match) in claims.items():
+        owned[module].append((match, is_before))
+    for module, matches in owned.items():
+        scope = Scope(module, [_route(match) for match, _ in matches], level)
+        for match in (match for match, is_before in matches if is_before):
+            scope.tap(module.get_submodule(match.start), at_input=match.fusion == "conv")
+
+
+def _route(match: Match) -> Route:
+    return [tuple(path.split(".")) for path in (match.start, *sorted(match.passed - {match.start}))]
+
+
+def _warn_of(opaque: dict[nn.Module, str]) -> None:
     reasons = {
         type(module).__name__: reason
         for module, reason in opaque.items()
-        if any(_is_candidate(child) for child in module.children())
+        if any(_has_open_end(child) and not child._fusion for child in module.children())
     }
     if reasons:
         listing = "; ".join(f"{name} ({reason})" for name, reason in reasons.items())
         warnings.warn(
             f"batch norms stay unfused in modules that cannot be traced: {listing}. To fuse them "
             "there, use SyncBN's activation and residual arguments.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
-def _is_candidate(module: nn.Module) -> bool:
+def _has_open_end(module: nn.Module) -> bool:
+    """Whether it is a layer whose output is the bare batch norm, and not yet spoken for."""
     if isinstance(module, SyncBNAct) and {type(module.drop), type(module.act)} != {nn.Identity}:
         return False
-    return isinstance(module, SyncBN) and module.activation is None and module._fusion is None
+    return isinstance(module, SyncBN) and not module.activation and module._fusion in (None, *_BARE)
 
 
-def _find(module: nn.Module, opaque: set[nn.Module]) -> dict[str, Match]:
-    """The patterns that hold both in training and in evaluation, by the layer's name."""
-    first, second = (_find_in_mode(module, opaque, training) for training in (True, False))
+def _find(module: nn.Module, opaque: set[nn.Module], level: int) -> Matches:
+    """The patterns that hold both in training and in evaluation."""
+    first, second = (_matches(module, trace(module, opaque, mode), level) for mode in (True, False))
     return {
-        name: _combine(match, other)
-        for name, match in first.items()
-        if match and (other := second.get(name, match))
+        key: combined
+        for key, match in first.items()
+        if match and (combined := _combine(match, second.get(key, match)))
     }
 
 
-def _combine(first: Match, second: Match) -> Match:
+def _combine(first: Match | None, second: Match | None) -> Match | None:
     """For two calls of one layer. It may wait for a pool only if both end in one."""
-    fusion = first[0] if first[0] == second[0] else first[0].removesuffix("+max_pool")
-    return fusion, first[1] | second[1]
+    if first is None or second is None or first.start != second.start:
+        return None
+    fusion = (
+        first.fusion if first.fusion == second.fusion else first.fusion.removesuffix("+max_pool")
+    )
+    return Match(fusion, first.start, first.passed | second.passed)
 
 
-def _find_in_mode(
-    module: nn.Module, opaque: set[nn.Module], training: bool
-) -> dict[str, Match | None]:
-    copies: dict[nn.Module, nn.Module] = {}
-    root = _stand_in(module, training, copies)
-    tracer = _Tracer({copies[part] for part in opaque if part in copies})
-    defaults = {
-        name: parameter.default
-        for name, parameter in inspect.signature(root.forward).parameters.items()
-        if parameter.default is not inspect.Parameter.empty
+def _matches(
+    module: nn.Module, graph: fx.Graph, level: int
+) -> dict[tuple[str, bool], Match | None]:
+    layers = {
+        node: layer
+        for node in graph.find_nodes(op="call_module")
+        if isinstance(layer := module.get_submodule(str(node.target)), SyncBN)
     }
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.enable_grad(),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        graph = tracer.trace(root, concrete_args=defaults)
-    for value in pytree.tree_leaves([vars(part) for part in copies.values()]):
-        if isinstance(value, fx.Proxy):  # `self.features = y` leaves no node in the graph
-            value.node.meta[_STORED] = True
-
-    matches: dict[str, Match | None] = {}
-    taken: set[fx.Node] = set()
-    calls = []
-    for node in graph.find_nodes(op="call_module"):
-        layer = root.get_submodule(str(node.target))
-        if _is_candidate(layer):
-            calls.append(node)
-        elif isinstance(layer, SyncBN) and layer._fusion:
-            taken.update(node.users)
+    taken = {
+        user
+        for node, layer in layers.items()
+        if not _has_open_end(layer) and layer._fusion
+        for user in node.users
+    }
+    found: dict[tuple[str, bool], Match | None] = {}
     # Of two layers that are added, the one on the left takes the other as its residual.
-    calls.sort(key=lambda node: not any(user.args[:1] == (node,) for user in node.users))
-    for node in calls:
-        name, found = str(node.target), _match(node, taken)
-        if found is None or matches.get(name, True) is None:
-            matches[name] = None
-            continue
-        fusion, chain = found
-        taken.update(chain)
-        match = fusion, set().union(*(tracer.passes[step] for step in chain))
-        matches[name] = _combine(match, matches.get(name) or match)
-    return matches
+    for node in sorted(layers, key=lambda node: not any(u.args[:1] == (node,) for u in node.users)):
+        layer, is_plain, new = layers[node], len(node.args) == 1 and not node.kwargs, {}
+        if _has_open_end(layer):
+            new[False] = _after(node, taken) if is_plain else None
+        if layer._source is None:
+            new[True] = (
+                _before(node, module, level, layer._fused_after() in (None, *_BARE))
+                if is_plain
+                else None
+            )
+        for is_before, match in new.items():
+            key = str(node.target), is_before
+            found[key] = _combine(found.get(key, match), match)
+    return found
 
 
-def _match(layer: fx.Node, taken: set[fx.Node]) -> tuple[str, list[fx.Node]] | None:
-    """The fused ops, and the nodes whose values are never made."""
-    if len(layer.args) != 1 or layer.kwargs or len(layer.users) != 1:
+def _after(layer: fx.Node, taken: set[fx.Node]) -> Match | None:
+    chain, user = _onward([layer])  # the nodes whose values are never made, and what ends them
+    if user is None:
         return None
-    chain, (user,) = [layer], layer.users
-    if _adds_to(user, layer) and user not in taken and len(user.users) == 1:
-        chain, (user,) = [layer, user], user.users
-    target = {"relu": torch.relu, "relu_": torch.relu_}.get(user.target, user.target)  # type: ignore[arg-type]
-    found = as_activation(target, user.args[1:], dict(user.kwargs))
-    if found is None or not _can_wait(chain, user):
+    if not _is_add(user):
+        return _through_activation("", chain, user)
+    if not _can_wait(chain, user):
         return None
-    if len(chain) == 1 and len(user.users) == 1 and not found[0].silu:  # SiLU is not monotonic
-        (pool,) = user.users
-        is_fusable = as_pool(pool.target, pool.args[1:], dict(pool.kwargs)) is not None
-        if is_fusable and _can_wait([layer, user], pool):
-            return f"{found[0]}+max_pool", [layer, user]
-    return "add+" * (len(chain) - 1) + str(found[0]), chain
+    if user in taken:
+        return _match(_RESIDUAL, chain)
+    if function_of(user) in ADDS_IN_PLACE and user.args[0] is not chain[-1]:
+        return None  # others may hold the tensor that it changes
+    taken.add(user)
+    return _through_activation("add+", *_onward([*chain, user])) or _match("add", chain)
+
+
+def _through_activation(prefix: str, chain: list[fx.Node], user: fx.Node | None) -> Match | None:
+    activation = _activation(user, chain[-1])
+    if user is None or activation is None or not _can_wait(chain, user):
+        return None
+    longer, pool = _onward([*chain, user])
+    if not prefix and pool is not None and can_be_pooled(activation):
+        is_pool = as_pool(function_of(pool), pool.args[1:], pool.kwargs) is not None
+        if is_pool and _can_wait(longer, pool):
+            return _match(f"{activation}+max_pool", longer)
+    return _match(f"{prefix}{activation}", chain)
+
+
+def _before(layer: fx.Node, root: nn.Module, level: int, may_activate: bool) -> Match | None:
+    chain = [layer.args[0]]
+    while (
+        isinstance(chain[0], fx.Node)
+        and chain[0].op != "call_module"
+        and len(chain) < 3
+        and chain[0].args
+    ):
+        chain.insert(0, chain[0].args[0])
+    nodes = [node for node in chain if isinstance(node, fx.Node) and len(node.users) == 1]
+    if len(nodes) != len(chain) or nodes[0].op != "call_module" or not _can_wait(nodes, layer):
+        return None
+    producer = root.get_submodule(str(nodes[0].target))
+    if len(nodes) == 1:
+        return _match("conv", nodes) if _may_fold(producer, level) else None
+    activation = _activation(nodes[1], nodes[0])
+    is_rest_idle = all(is_identity(function_of(n), n.args[1:], n.kwargs) for n in nodes[2:])
+    if may_activate and type(producer) in _PRODUCERS and is_rest_idle and activation:
+        return _match(str(activation), nodes) if activation.slopes is None else None
+    return None
+
+
+def _may_fold(module: nn.Module, level: int) -> bool:
+    if not isinstance(module, nn.Conv2d) or level < _folding.FOLDED_WHERE_FASTER:
+        return False
+    is_pointwise = module.kernel_size == (1, 1) and module.groups == 1
+    could_win = _folding.could_win(module.in_channels, module.out_channels)
+    return is_pointwise and (could_win or level == _folding.ALWAYS_FOLDED)
+
+
+def _match(fusion: str, chain: list[fx.Node]) -> Match:
+    passed = frozenset().union(*(node.meta[PASSES] for node in chain))
+    return Match(fusion, str(chain[0].target), passed)
+
+
+def _onward(chain: list[fx.Node]) -> tuple[list[fx.Node], fx.Node | None]:
+    """The chain with the identities that follow it, and the only use of its end."""
+    while len(chain[-1].users) == 1:
+        (user,) = chain[-1].users
+        if not is_identity(function_of(user), user.args[1:], user.kwargs):
+            return chain, user
+        chain = [*chain, user]
+    return chain, None
+
+
+def _activation(node: fx.Node | None, source: fx.Node) -> Activation | None:
+    if node is None or node.args[:1] != (source,):
+        return None
+    found = as_activation(function_of(node), node.args[1:], node.kwargs)
+    return found and found[0]
 
 
 def _can_wait(chain: list[fx.Node], end: fx.Node) -> bool:
@@ -163,81 +243,38 @@ def _can_wait(chain: list[fx.Node], end: fx.Node) -> bool:
 
     Nothing may change its inputs until then, and attributes and checkpoints need real tensors.
     """
-    return end.args[:1] == (chain[-1],) and not any(
-        _STORED in step.meta
-        or step.meta[_CONTEXT] != end.meta[_CONTEXT]
-        or any(
-            step < other < end and other not in chain
-            for source in step.all_input_nodes
-            for other in source.users
-        )
+    return not any(
+        STORED in step.meta
+        or step.meta[CONTEXT] != end.meta[CONTEXT]
+        or any(_may_change(source, step, end, chain) for source in step.all_input_nodes)
         for step in chain
     )
 
 
-def _adds_to(node: fx.Node, layer: fx.Node) -> bool:
-    if node.op == "call_module" or node.kwargs or len(node.all_input_nodes) != 2:
-        return False
-    return node.target in _ADDS or (node.target in _ADDS_IN_PLACE and node.args[0] is layer)
-
-
-def _stand_in(module: nn.Module, training: bool, copies: dict[nn.Module, nn.Module]) -> nn.Module:
-    """A copy without hooks that shares the weights. It takes the side effects of tracing."""
-    if module not in copies:
-        stand_in = copies[module] = object.__new__(type(module))
-        for name, value in vars(module).items():
-            if isinstance(value, torch.Tensor):
-                value = value.detach().clone()
-            elif isinstance(value, list | dict | set):
-                value = {} if name in _HOOKS else copy.copy(value)
-            elif (
-                name == "forward"
-                and getattr(bound := inspect.unwrap(value), "__self__", 0) is module
-            ):
-                value = MethodType(bound.__func__, stand_in)  # a captured module's
-            vars(stand_in)[name] = value
-        stand_in.training = training
-        for name, child in children(module).items():
-            if child is not None:
-                children(stand_in)[name] = _stand_in(child, training, copies)
-    return copies[module]
-
-
-_HOOKS = {name for name in vars(nn.Module()) if "hooks" in name}
-
-
-class _Proxy(fx.Proxy):
-    def __iadd__(self, other: Any) -> fx.Proxy:  # fx would record a plain addition
-        return self.tracer.create_proxy("call_function", operator.iadd, (self, other), {})
-
-
-class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
-    def __init__(self, opaque: set[nn.Module]) -> None:
-        super().__init__()
-        self.opaque = opaque
-        self.passes: dict[fx.Node, set[str]] = defaultdict(set)
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        node.meta[_CONTEXT] = autograd_context()
-        return _Proxy(node, self)
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if isinstance(m, SyncBN) or m in self.opaque:
+def _may_change(source: fx.Node, start: fx.Node, end: fx.Node, chain: list[fx.Node]) -> bool:
+    """Whether a node between the two uses `source`, or changes what may be a view of it."""
+    node = start.next
+    while node is not end:
+        if node not in chain and (source in node.all_input_nodes or _is_in_place(node)):
             return True
-        is_transparent = all(type(part) in (*_TRANSPARENT, nn.Sequential) for part in m.modules())
-        # A layer that is fused already must stay visible, or its addition would be given out twice.
-        has_layer = any(isinstance(part, SyncBN) for part in m.modules())
-        return not (is_transparent or has_layer)
+        node = node.next
+    return False
 
-    def call_module(
-        self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        output = super().call_module(m, forward, args, kwargs)
-        path = self.path_of_module(m)
-        fx.node.map_aggregate(
-            (args, kwargs, output),
-            lambda value: isinstance(value, fx.Proxy) and self.passes[value.node].add(path),
-        )
-        return output
+
+def _is_in_place(node: fx.Node) -> bool:
+    """But for work on a module's fresh result."""
+    name = str(getattr(node.target, "__name__", node.target))
+    writes = (
+        name.endswith("_")
+        or name in ("iadd", "setitem")
+        or node.kwargs.get("inplace")
+        or "out" in node.kwargs
+    )
+    first = node.all_input_nodes[0] if node.all_input_nodes else node
+    is_fresh = first.op == "call_module" and len(first.users) == 1
+    return node.op != "call_module" and bool(writes) and not is_fresh
+
+
+def _is_add(node: fx.Node) -> bool:
+    is_plain = not node.kwargs and len(node.all_input_nodes) == 2
+    return is_plain and function_of(node) in ADDS | ADDS_IN_PLACE

@@ -28,4 +28,4 @@ class PlainBatchNorm(BatchNorm):
             z = super().forward(input)
         if residual is not None:
             z = z + fit_residual(residual, z)
-        return activate(z, *parse_activation(self.activation, self.negative_slope))
+        return activate(z, parse_activation(self.activation, self.negative_slope))

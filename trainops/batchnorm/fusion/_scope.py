@@ -1,6 +1,7 @@
-"""When a layer that is marked for fusion may defer its work."""
+"""When a module that is marked for fusion may put its work off."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,85 +9,134 @@ from torch import Tensor, nn
 
 from ...runtime import _torch_private as private
 from ...runtime._torch_private import pytree
-from ..paths._compiled import is_compiling_to_run
-from ._deferred import Deferred, materialise
+from . import _folding
+from ._before import Input, Output
+from ._placeholder import Permit, Placeholder, autograd_context, materialise
 
 SCOPE = "_trainops_fusion"  # the attribute of a module that holds its `Scope`
 
+# A module's path, and those of the modules that its output passes through.
+Route = list[tuple[str, ...]]
+
 
 class _Running(threading.local):
-    """By id: the layers that may defer, with the context, and those that each module armed."""
+    """By a module's id: its permit, and for a scope's module what it has given out."""
 
     def __init__(self) -> None:
-        self.contexts: dict[int, object] = {}
-        self.armed: dict[int, list[nn.Module]] = {}
+        self.permits: dict[int, Permit] = {}
+        self.given: dict[int, tuple[list[int], list[Any]]] = {}
 
 
 _running = _Running()
 
 
-def autograd_context() -> object:
-    """Changes on entering no_grad or a checkpointed region. Deferred work must not cross those."""
-    return torch.is_grad_enabled(), private.saved_tensor_hooks()
-
-
-def has_hooks(module: nn.Module) -> bool:
+def is_watched(module: nn.Module) -> bool:
     """Whether others' hooks, or a replaced forward, would see the module's input or output."""
-    return private.count_hooks(module, Scope) > 0 or "forward" in module.__dict__
+    return private.count_hooks(module, Scope) > 0 or private.is_rerouted(module)
 
 
-def may_defer(layer: Any, x: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return layer.training and is_compiling_to_run() and not has_hooks(layer)
-    return _running.contexts.get(id(layer)) == autograd_context() and (layer.training or x.is_cuda)
+def permit_for(module: nn.Module, x: Any) -> Permit | None:
+    permit = _running.permits.get(id(module))
+    # An inference tensor does not count its changes, so none could be noticed.
+    if permit is None or type(x) is not Tensor or x.is_inference() or private.is_jit_tracing():
+        return None
+    return permit if permit.context == autograd_context() else None
 
 
 class Scope:
-    """Hooks that let layers defer while, and only while, the module that fuses them is running.
+    """Hooks that give out permits while, and only while, the module with the patterns is running.
 
-    `routes` has, for each layer, its path and those of the modules that its output passes through.
-    Compiled graphs cannot carry this state, so there a marked layer always defers.
+    When it returns, every placeholder that is still there gets its value. Compiled graphs have no
+    placeholders: `_compiler_pass.py` fuses them.
     """
 
-    def __init__(self, module: nn.Module, routes: list[list[tuple[str, ...]]]) -> None:
-        self.routes = routes
+    # The childless modules on the routes. Any other kind has been put there since.
+    kinds: Sequence[type] = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.MaxPool2d)
+    level = _folding.FUSED
+
+    def __init__(self, module: nn.Module, routes: list[Route], level: int) -> None:
+        self.routes, self.level = routes, level
+        stops = (module.get_submodule(".".join(path)) for route in routes for path in route)
+        self.kinds = tuple(dict.fromkeys(type(stop) for stop in stops if not _holds_routes(stop)))
         private.leave_hooks_uncounted(module, Scope)
         module.register_forward_pre_hook(self.enter)
         module.register_forward_hook(self.leave, prepend=True, always_call=True)
         module.__dict__[SCOPE] = self
 
-    def remove(self, module: nn.Module) -> None:
-        del module.__dict__[SCOPE]
-        private.remove_forward_hooks_of(self, module)
+    def tap(self, module: nn.Module, at_input: bool) -> None:
+        """Lets `module`, which comes before a layer, start a placeholder."""
+        private.leave_hooks_uncounted(module, Scope)
+        if at_input:
+            module.register_forward_pre_hook(self.tap_input)
+        else:
+            module.register_forward_hook(self.tap_output)
 
     def enter(self, module: nn.Module, args: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if private.has_global_hooks():
-            return
-        private.leave_hooks_uncounted(module, Scope)  # a pickle does not keep that
-        context, armed = autograd_context(), []
-        for route in self.routes:
-            for path in route[::-1]:
-                stop: Any = module
-                for name in path:
-                    stop = private.children(stop).get(name) if stop is not None else None
-                if stop is None or has_hooks(stop):
-                    break
-            else:
-                _running.contexts[id(stop)] = context
-                armed.append(stop)
-        _running.armed[id(module)] = armed
+        if not torch.compiler.is_compiling():
+            self._give_permits(module)
 
     def leave(self, module: nn.Module, args: object, output: Any) -> Any:
-        if torch.compiler.is_compiling():
+        return None if torch.compiler.is_compiling() else self._settle(module, output)
+
+    # The hooks of a compiled model's root run eagerly, and what they call would be compiled.
+    @torch.compiler.disable
+    def _give_permits(self, module: nn.Module) -> None:
+        if private.has_global_hooks() or torch.is_inference_mode_enabled():
+            return
+        private.leave_hooks_uncounted(module, Scope)  # a pickle does not keep that
+        context, owner, permits = autograd_context(), type(module).__name__, _running.permits
+        given, made = _running.given[id(module)] = [], []
+        clear: dict[tuple[str, ...], nn.Module | None] = {}
+        for route in self.routes:
+            for path in route:
+                if path not in clear:
+                    clear[path] = self._clear_stop(module, path)
+                if clear[path] is None:
+                    break
+            else:
+                given.append(id(clear[route[0]]))
+                permits[given[-1]] = Permit(route[0], owner, context, made)
+
+    def _clear_stop(self, stop: Any, path: tuple[str, ...]) -> nn.Module | None:
+        for name in path:
+            if (stop := private.children(stop).get(name)) is None:
+                return None
+        is_known = type(stop) in self.kinds or _holds_routes(stop)
+        return stop if is_known and not is_watched(stop) else None
+
+    @torch.compiler.disable
+    def _settle(self, module: nn.Module, output: Any) -> Any:
+        given, made = _running.given.pop(id(module), ((), ()))
+        for key in given:
+            _running.permits.pop(key, None)
+        alive = [placeholder for reference in made if (placeholder := reference()) is not None]
+        if not alive or output is None:  # as after an exception
             return None
-        armed = _running.armed.pop(id(module), ())
-        for layer in armed:
-            _running.contexts.pop(id(layer), None)
-        if type(output) is Tensor:
+        values = {id(placeholder): materialise(placeholder) for placeholder in alive}
+        if not any(id(leaf) in values for leaf in pytree.tree_leaves(output)):
             return None
-        leaves = pytree.tree_leaves(output)
-        if any(isinstance(leaf, Deferred) and leaf._call.layer in armed for leaf in leaves):
-            return pytree.tree_map_only(Deferred, materialise, output)
+        return pytree.tree_map(lambda leaf: values.get(id(leaf), leaf), output)
+
+    def tap_input(self, convolution: Any, args: tuple[Any, ...]) -> Tensor | None:
+        if torch.compiler.is_compiling() or len(args) != 1:
+            return None
+        if (permit := permit_for(convolution, x := args[0])) is None or x.dim() != 4:
+            return None
+        is_forced = self.level == _folding.ALWAYS_FOLDED
+        if not convolution.training or not (x.is_cuda or is_forced) or not x.numel():
+            return None
+        rows = _folding.count_rows(x, convolution.stride[0])
+        if is_forced or _folding.wins(rows, x.shape[1], convolution.out_channels):
+            return Placeholder.of(Input(permit, x, is_forced))
         return None
+
+    def tap_output(self, module: nn.Module, args: object, output: Any) -> Tensor | None:
+        if torch.compiler.is_compiling() or (permit := permit_for(module, output)) is None:
+            return None
+        return (
+            Placeholder.of(Output(permit, output)) if output.is_cuda and module.training else None
+        )
+
+
+def _holds_routes(module: nn.Module) -> bool:
+    return hasattr(type(module), "_fusion") or bool(private.children(module))

@@ -1,51 +1,170 @@
-"""The two passes as ops that the extension implements, which saves compiled steps host time.
+"""The two passes as ops that the extension implements, with all that it can fuse.
 
 They take an exchange handle, which holds only in this process: torch.export must not see them.
+Each returns those of its tensors that exist, since an op cannot return None.
 """
 
-from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...runtime import _torch_private as private
-from . import _composed
+from ..stages import _arithmetic
+from ..stages._activations import IDENTITY, LINEAR, Activation, choose_gate
+from ..stages._pool import Pool, max_pool
+from ..stages._settings import check_count
 from ._call import Call
-from ._nccl import exchange_handle
+from ._nccl import NO_EXCHANGE, exchange_handle
 
-_SETTINGS = "Tensor? weight, Tensor? bias, float eps, bool silu, float slope, int exchange"
+_SETTINGS = (
+    "Tensor? convolution_weight, Tensor? convolution_bias, Tensor? weight, Tensor? bias, "
+    "float eps, int curve, float slope, float? ceiling, bool comes_first, Tensor? slopes, "
+    "int[]? window, int exchange"
+)
 _library = torch.library.Library("_trainops_passes", "DEF")
-_library.define(f"forward(Tensor x, Tensor? residual, {_SETTINGS}) -> (Tensor, Tensor)")
+# (y, moments, what backward needs beside them)
+_library.define(f"forward(Tensor x, Tensor? residual, {_SETTINGS}, int fusion) -> Tensor[]")
+# The gradients of (x, the convolution's two, weight, bias, slopes, the activation's input)
 _library.define(
-    f"backward(Tensor dy, Tensor x, Tensor? gate, Tensor moments, {_SETTINGS}, "
+    f"backward(Tensor dy, Tensor x, Tensor? gate, Tensor moments, Tensor[] kept, {_SETTINGS}, "
     "bool batch_statistics) -> Tensor[]"
 )
-torch.library.register_fake("_trainops_passes::forward", _composed.fake_forward, lib=_library)
-torch.library.register_fake("_trainops_passes::backward", _composed.fake_backward, lib=_library)
-torch.library.register_autograd(
-    "_trainops_passes::forward",
-    partial(_composed.differentiate, torch.ops._trainops_passes.backward.default),
-    setup_context=_composed.save,
-    lib=_library,
-)
+FORWARD = torch.ops._trainops_passes.forward.default
+BACKWARD = torch.ops._trainops_passes.backward.default
+
+
+class Arguments(NamedTuple):
+    """Those of FORWARD."""
+
+    x: Any
+    residual: Any
+    convolution_weight: Any
+    convolution_bias: Any
+    weight: Any
+    bias: Any
+    eps: float
+    curve: int
+    slope: float
+    ceiling: float | None
+    comes_first: bool
+    slopes: Any
+    window: Any
+    exchange: int
+    fusion: int  # how much the compiler's pass may fuse into it
+
+    def activation(self) -> Activation:
+        return Activation(self.curve, self.slope, self.ceiling, self.comes_first, self.slopes)
+
+    def learned(self) -> tuple[Any, ...]:
+        return self.convolution_weight, self.convolution_bias, self.weight, self.bias, self.slopes
+
+
+def is_compiling_to_run() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not private.is_exporting()
 
 
 @torch.compiler.assume_constant_result
-def handle_while_tracing(group_name: str | None, device: torch.device) -> int | None:
+def _handle_while_tracing(group_name: str | None, device: torch.device) -> int | None:
+    if device.type == "cpu" and group_name is None:
+        return NO_EXCHANGE
     group = private.group_by_name(group_name) if group_name else None
     return exchange_handle(group, torch.empty(0, device=device))
 
 
 def handle_for(call: Call) -> int | None:
-    """The exchange handle, if torch.compile is tracing a call that the extension can run."""
-    if is_compiling_to_run() and call.x.is_cuda:
-        return handle_while_tracing(call.group_name(), call.x.device)
-    return None
+    """The exchange handle, if torch.compile is tracing a call that these ops can run."""
+    return (
+        _handle_while_tracing(call.group_name(), call.x.device) if is_compiling_to_run() else None
+    )
 
 
 def run(call: Call, handle: int) -> Tensor:
-    return _composed.run_op(torch.ops._trainops_passes.forward.default, call, handle)
+    settings = None, None, call.weight, call.bias, call.eps, *call.activation, None
+    results = FORWARD(call.x, call.residual, *settings, handle, call.layer._fusion_level())
+    _arithmetic.update_running(results[1], *call.running)
+    return results[0]
 
 
-def is_compiling_to_run() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not private.is_exporting()
+def kept_bytes(outputs: int, inputs: int) -> int:
+    return 6 * (inputs + 2) * outputs + 6 * inputs
+
+
+@torch.library.register_fake(FORWARD, lib=_library)
+def _(*arguments: Any) -> list[Tensor]:
+    a = Arguments(*arguments)
+    x, last = a.x, torch.channels_last
+    channels = x.shape[1] if a.convolution_weight is None else len(a.convolution_weight)
+    moments = x.new_empty(1 + 2 * channels, dtype=torch.float64)
+    if a.convolution_weight is not None:
+        shape = x.shape[0], channels, *x.shape[2:]
+        y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=last)
+        kept = [x.new_empty(kept_bytes(channels, x.shape[1]), dtype=torch.uint8)]
+        if a.curve == LINEAR and not a.activation().is_identity():
+            mask = x.numel() // x.shape[1], (channels + 31) // 32 * 4
+            kept.append(x.new_empty(mask, dtype=torch.uint8))
+        return [y, moments, *kept]
+    if a.window is None:
+        return [torch.empty_like(x), moments]
+    layout = torch.contiguous_format if x.is_contiguous() else last
+    y = torch.empty_like(max_pool(x, Pool(*a.window)), memory_format=layout)
+    return [y, moments, torch.empty_like(y), torch.empty_like(y, dtype=torch.uint8)]
+
+
+@torch.library.register_fake(BACKWARD, lib=_library)
+def _(dy: Tensor, x: Tensor, gate: Any, moments: Tensor, kept: Any, *rest: Any) -> list[Tensor]:
+    a = Arguments(x, None, *rest)
+    learned = [tensor.new_empty(tensor.shape) for tensor in a.learned() if tensor is not None]
+    if a.convolution_weight is None:
+        return [torch.empty_like(x), *learned, *([] if gate is None else [torch.empty_like(x)])]
+    dx, g = (torch.empty_like(like, memory_format=torch.channels_last) for like in (x, dy))
+    return [dx, *learned, *[g] * (len(kept) - 1)]
+
+
+@torch.library.impl(_library, "forward", "CPU")
+def _(*arguments: Any) -> list[Tensor]:
+    a = Arguments(*arguments)
+    check_count(a.x.numel() // a.x.shape[1])
+    rows = _arithmetic.collect_moments(a.x)[None]
+    return [*_arithmetic.transform(a.x, a.residual, rows, a.weight, a.bias, a.eps, *a.activation())]
+
+
+@torch.library.impl(_library, "backward", "CPU")
+def _(dy: Tensor, x: Tensor, gate: Any, moments: Tensor, _: Any, *rest: Any) -> list[Tensor]:
+    a = Arguments(x, None, *rest)
+    affine, activation = (a.weight, a.bias, a.eps), a.activation()
+    sums, *others, g = _arithmetic.collect_gradient_sums(dy, x, gate, moments, *affine, *activation)
+    dy, activation = (dy, activation) if g is None else (g, IDENTITY)
+    dx = _arithmetic.input_gradient(dy, x, moments, sums, *affine, *activation)
+    return [tensor for tensor in (dx, *others, g) if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    a, (y, moments, *kept) = Arguments(*inputs), output
+    gate = choose_gate(y, a.residual, a.activation()) if a.convolution_weight is None else None
+    ctx.save_for_backward(a.x, gate, moments, *a.learned(), *kept)
+    ctx.mark_non_differentiable(moments, *kept)
+    ctx.options = a.eps, a.curve, a.slope, a.ceiling, a.comes_first
+    ctx.window, ctx.exchange, ctx.has_residual = a.window, a.exchange, a.residual is not None
+
+
+def _differentiate(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...]:
+    refuse_double_backward()
+    x, gate, moments, *rest = ctx.saved_tensors
+    (*learned, slopes), kept, dy = rest[:5], rest[5:], upstream[0]
+    settings = *learned, *ctx.options, slopes, ctx.window, ctx.exchange
+    dx, *present = BACKWARD(dy, x, gate, moments, kept, *settings, True)
+    *gradients, dslopes = [None if t is None else present.pop(0) for t in rest[:5]]
+    dresidual = (present[0] if present else dy) if ctx.has_residual else None
+    return dx, dresidual, *gradients, *[None] * 5, dslopes, None, None, None
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that "
+            "part of the model: revert_sync_batchnorm restores it."
+        )
+
+
+torch.library.register_autograd(FORWARD, _differentiate, setup_context=_save, lib=_library)

@@ -4,28 +4,55 @@ They change no input. Running statistics are updated outside them, in plain torc
 compiler can see it. Exported programs name these ops, so their schemas are fixed.
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime import _torch_private as private
-from ..stages._arithmetic import choose_gate, update_running
-from ..stages._pool import max_pool
+from ..stages._activations import (
+    IDENTITY,
+    LINEAR,
+    SILU,
+    SILU_CURVE,
+    Activation,
+    activate,
+    choose_gate,
+)
+from ..stages._arithmetic import update_running
 from ..stages._settings import Settings
 from . import _passes
 from ._call import Call
+from ._compiled import refuse_double_backward
 
 
 def run(call: Call) -> Tensor:
-    return run_op(batch_norm, call, call.group_name())
-
-
-def run_op(op: Any, call: Call, exchange: str | int | None) -> Tensor:
-    y, moments = op(call.x, call.residual, *call.settings(), exchange)
+    y, moments = batch_norm(call.x, call.residual, *as_released(call.settings()), call.group_name())
     update_running(moments, *call.running)
-    return max_pool(y, call.pool)
+    return y
+
+
+def is_released(activation: Activation) -> bool:
+    """Whether these ops can name it: SiLU, or else a slope below zero."""
+    return activation.curve in (LINEAR, SILU_CURVE) and activation.ceiling is None
+
+
+def with_released_activation(path: Callable[[Call], Tensor], call: Call) -> Tensor:
+    """Any other runs after the op, as torch's own."""
+    if is_released(activation := call.activation):
+        return path(call)
+    call.activation = IDENTITY
+    return activate(path(call), activation)
+
+
+def as_released(settings: Settings) -> tuple[Any, ...]:
+    weight, bias, eps, activation = settings
+    return weight, bias, eps, activation.curve == SILU_CURVE, activation.slope
+
+
+def _activation(silu: bool, slope: float) -> Activation:
+    return SILU if silu else Activation(LINEAR, slope)
 
 
 @torch.library.custom_op("trainops::batch_norm", mutates_args=())
@@ -40,7 +67,7 @@ def batch_norm(
     group_name: str | None,
 ) -> tuple[Tensor, Tensor]:
     """(y, global moments)."""
-    part = _passes.ForwardPart(x, residual, Settings(weight, bias, eps, silu, slope))
+    part = _passes.ForwardPart(x, residual, Settings(weight, bias, eps, _activation(silu, slope)))
     y, moments = _passes.forward([part], private.group_by_name(group_name) if group_name else None)[
         0
     ]
@@ -67,7 +94,9 @@ def batch_norm_backward(
     batch_statistics: bool,
 ) -> list[Tensor]:
     """dx, then dweight, dbias and dresidual for those of weight, bias and gate that are given."""
-    part = _passes.BackwardPart(dy, x, gate, moments, Settings(weight, bias, eps, silu, slope))
+    part = _passes.BackwardPart(
+        dy, x, gate, moments, Settings(weight, bias, eps, _activation(silu, slope))
+    )
     group = private.group_by_name(group_name) if group_name else None
     return [g for g in _passes.backward([part], group, batch_statistics)[0] if g is not None]
 
@@ -89,25 +118,24 @@ def fake_backward(
 def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, residual, weight, bias, eps, silu, slope, exchange = inputs
     y, moments = output
-    ctx.save_for_backward(x, choose_gate(y, residual, silu, slope), moments, weight, bias)
+    gate = choose_gate(y, residual, _activation(silu, slope))
+    ctx.save_for_backward(x, gate, moments, weight, bias)
     ctx.mark_non_differentiable(moments)
     ctx.set_materialize_grads(False)
     ctx.options = (eps, silu, slope, exchange, True)
     ctx.has_residual = residual is not None
 
 
-def differentiate(
-    backward_op: Any, ctx: Any, dy: Tensor | None, _: None
-) -> tuple[Tensor | None, ...]:
-    _passes.refuse_double_backward()
+def differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    refuse_double_backward()
     x, gate, moments, weight, bias = ctx.saved_tensors
     if dy is None:  # the other ranks still expect this one
         dy = torch.zeros_like(x)
-    present = backward_op(dy, x, gate, moments, weight, bias, *ctx.options)
+    present = batch_norm_backward(dy, x, gate, moments, weight, bias, *ctx.options)
     dx, dweight, dbias, dresidual = _passes.spread(present, weight, bias, gate)
     if ctx.has_residual and gate is None:
         dresidual = dy
     return dx, dresidual, dweight, dbias, None, None, None, None
 
 
-batch_norm.register_autograd(partial(differentiate, batch_norm_backward), setup_context=save)
+batch_norm.register_autograd(differentiate, setup_context=save)

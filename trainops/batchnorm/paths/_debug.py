@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,13 +20,16 @@ def read_setting() -> None:
     enabled = os.environ.get("TRAINOPS_DEBUG") == "1"
 
 
-def checked(run: Callable[[Call], Tensor], call: Call, group: ProcessGroup) -> Tensor:
+def checked(run: Callable[[Call], Any], call: Call, group: ProcessGroup) -> Any:
     place = _describe(call.layer, call.layer._number)
     _check_ranks_agree(f"the forward of {place}", group)
-    y = run(call)
-    if y.requires_grad:
-        y.register_hook(lambda _: _check_ranks_agree(f"the backward of {place}", group))
-    return y
+    result = run(call)
+    exchanging = result if isinstance(result, Tensor) else result.moments
+    if exchanging.grad_fn is not None:
+        exchanging.grad_fn.register_prehook(
+            lambda _: _check_ranks_agree(f"the backward of {place}", group)
+        )
+    return result
 
 
 def _describe(layer: nn.Module, number: int) -> str:

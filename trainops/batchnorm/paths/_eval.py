@@ -1,21 +1,31 @@
 """Normalisation without an exchange or an update. Traced graphs get torch's standard ops."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime import _torch_private as private
 from ...runtime._dtypes import wide
-from ..stages._activations import activate
-from ..stages._pool import max_pool
+from ..stages._activations import Activation, activate, for_channels
+from ..stages._pool import Pool, max_pool
 from ..stages._settings import Settings, is_untraced
-from ._call import Call
-from ._nccl import exchange_handle, sync_bn_op
+from ._call import Begun, Call
+from ._nccl import exchange_handle, native_op
 
 
 def run(call: Call) -> Tensor:
-    y = evaluate(call.x, call.residual, call.running[0], call.running[1], call.settings())
-    return max_pool(y, call.pool)
+    return evaluate(call.x, call.residual, call.running[0], call.running[1], call.settings())
+
+
+class EvalBegun(Begun):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def finish(self, residual: Any, activation: Activation, pool: Pool | None) -> Tensor:
+        self.call.residual, self.call.activation = residual, activation
+        return max_pool(run(self.call), pool)
 
 
 def evaluate(
@@ -23,7 +33,9 @@ def evaluate(
 ) -> Tensor:
     """With the given statistics, or without them with this batch's own."""
     if mean is not None and is_untraced(x) and (handle := exchange_handle(None, x)) is not None:
-        return sync_bn_op()(x, residual, mean, var, None, None, *settings, False, handle, None)
+        activation = for_channels(settings.activation, x.shape[1])
+        arguments = mean, var, None, None, *settings[:3], *activation
+        return native_op("sync_bn")(x, residual, *arguments, False, handle, None)
     if torch.compiler.is_compiling() or private.is_jit_tracing():
         return _standard_ops(x, residual, mean, var, settings)
     # Like the kernels: one rounding, and the layout of x.
@@ -34,13 +46,13 @@ def evaluate(
 def _standard_ops(
     x: Tensor, residual: Tensor | None, mean: Tensor | None, var: Tensor | None, settings: Settings
 ) -> Tensor:
-    weight, bias, eps, silu, slope = settings
+    weight, bias, eps, activation = settings
     vectors = [mean, var, weight, bias]
     dtypes = {vector.dtype for vector in vectors if vector is not None}
     if dtypes != {x.dtype}:  # torch takes no other mixture
         vectors = [_as_dtype(vector, wide(x.dtype)) for vector in vectors]
     z = F.batch_norm(x, vectors[0], vectors[1], vectors[2], vectors[3], mean is None, 0.0, eps)
-    return activate(z if residual is None else z + residual, silu, slope)
+    return activate(z if residual is None else z + residual, activation)
 
 
 def _as_dtype(vector: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -5,6 +5,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,9 +21,8 @@ _handles: dict[tuple[int, int], int | None] = {}
 
 
 @functools.cache
-def sync_bn_op() -> Callable[..., torch.Tensor]:
-    """The extension's op with the C++ autograd node, without the Python wrapper around it."""
-    return private.bare_op(torch.ops._trainops_batchnorm.sync_bn.default)
+def native_op(name: str) -> Callable[..., Any]:
+    return private.bare_op(getattr(torch.ops._trainops_batchnorm, name).default)
 
 
 def exchange_handle(group: ProcessGroup | None, x: torch.Tensor) -> int | None:

@@ -16,6 +16,7 @@ from ...runtime import _torch_private as private
 from ..stages import _arithmetic
 from ..stages._activations import IDENTITY
 from ..stages._settings import Settings, check_count
+from ._compiled import BACKWARD, FORWARD
 from ._nccl import exchange_handle
 
 
@@ -63,24 +64,29 @@ def forward(
     if group is None or group.size() == 1:
         check_count(sum(part.x.numel() for part in parts) // x.shape[1])
     if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
-        return [torch.ops._trainops_passes.forward(x, residual, *settings, handle)]
+        y, moments = FORWARD(x, residual, None, None, *settings.flat(), None, handle, 0)
+        return [(y, moments)]
 
     stages = stages_for(x)
     rows = torch.stack([stages.collect_moments(part.x).to(x.device) for part in parts])
-    if group is not None:
-        rows = _groups.all_gather(
-            _arithmetic.merge_moments(rows) if len(rows) > 1 else rows[0], group
-        )
-        if not x.is_cuda:
-            check_count(rows[:, 0].sum().item())
-        elif stages is _arithmetic:  # the kernel asserts this itself
-            private.assert_async(
-                rows[:, 0].sum() != 1, "SyncBN needs more than 1 value per channel"
-            )
+    rows = gather_moments(rows, group)
     return [
-        stages.transform(part.x, part.residual, rows.to(part.x.device), *part.settings)
+        stages.transform(part.x, part.residual, rows.to(part.x.device), *part.settings.flat())
         for part in parts
     ]
+
+
+def gather_moments(rows: Tensor, group: ProcessGroup | None) -> Tensor:
+    """This process's rows in, and one for each rank out."""
+    if group is None:
+        return rows
+    own = _arithmetic.merge_moments(rows) if len(rows) > 1 else rows[0]
+    rows = _groups.all_gather(own, group)
+    if rows.is_cuda:
+        private.assert_async(rows[:, 0].sum() != 1, "SyncBN needs more than 1 value per channel")
+    else:
+        check_count(rows[:, 0].sum().item())
+    return rows
 
 
 def backward(
@@ -88,31 +94,23 @@ def backward(
 ) -> list[Gradients]:
     dy, x, gate, moments, settings = parts[0]
     if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
-        native = torch.ops._trainops_passes.backward
-        present = native(dy, x, gate, moments, *settings, handle, batch_statistics)
+        options = None, None, *settings.flat(), None, handle, batch_statistics
+        present = BACKWARD(dy, x, gate, moments, [], *options)
         return [spread(present, settings.weight, settings.bias, gate)]
 
     stages = stages_for(x)
-    collected = [stages.collect_gradient_sums(*part[:4], *part.settings) for part in parts]
+    collected = [stages.collect_gradient_sums(*part[:4], *part.settings.flat()) for part in parts]
     total = torch.stack([sums.to(x.device) for sums, *_ in collected]).sum(0)
     if not batch_statistics:
         total.zero_()
     elif group is not None:
         dist.all_reduce(total, group=group)
     gradients = []
-    for (dy, x, _, moments, settings), (_, dweight, dbias, dresidual) in zip(
+    for (dy, x, _, moments, settings), (_, dweight, dbias, _, dresidual) in zip(
         parts, collected, strict=True
     ):
         if dresidual is not None:  # it has been through the activation already
-            dy, settings = dresidual, Settings(settings.weight, None, settings.eps, *IDENTITY)
-        dx = stages.input_gradient(dy, x, moments, total.to(x.device), *settings)
+            dy, settings = dresidual, Settings(settings.weight, None, settings.eps, IDENTITY)
+        dx = stages.input_gradient(dy, x, moments, total.to(x.device), *settings.flat())
         gradients.append(Gradients(dx, dweight, dbias, dresidual))
     return gradients
-
-
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that "
-            "part of the model: revert_sync_batchnorm restores it."
-        )

@@ -17,10 +17,11 @@ from torch.distributed import ProcessGroup
 
 from ...runtime import _torch_private as private
 from ..stages import _arithmetic
-from ..stages._pool import max_pool
+from ..stages._activations import choose_gate
 from ..stages._settings import Settings
 from . import _passes
 from ._call import NO_UPDATE, Call
+from ._compiled import refuse_double_backward
 
 _TENSORS_A_PART = 4
 
@@ -51,7 +52,7 @@ def run(call: Call) -> Tensor:
     y, moments = team.normalise(index, part, call.group)
     if index == 0 and call.running is not NO_UPDATE:
         _arithmetic.update_running(moments, *team.original._running())
-    return max_pool(y, call.pool)
+    return y
 
 
 class Team:
@@ -155,7 +156,7 @@ class _Joint(torch.autograd.Function):
             results = _passes.forward(parts, group)
         saved: list[Tensor | None] = []
         for (x, residual, settings), (y, moments) in zip(parts, results, strict=True):
-            gate = _arithmetic.choose_gate(y, residual, settings.silu, settings.slope)
+            gate = choose_gate(y, residual, settings.activation)
             saved += [x, gate, moments, settings.weight, settings.bias]
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(results[0][1])
@@ -164,7 +165,7 @@ class _Joint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        _passes.refuse_double_backward()
+        refuse_double_backward()
         group, streams, options, has_residual = ctx.call
         parts = [
             _passes.BackwardPart(dy, x, gate, moments, Settings(weight, bias, *options))

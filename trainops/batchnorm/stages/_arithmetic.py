@@ -3,14 +3,17 @@
 Statistics travel as one float64 row of 1 + 2 * channels values:
     moments: count, mean per channel, M2 (sum of squared deviations) per channel
     sums:    count, sum of g per channel, sum of g * (x - mean) per channel
-where g is the gradient at the input of the activation.
+where g is the gradient at the input of the activation. An activation that comes first is left to
+torch here.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime._dtypes import wide
-from ._activations import activate
+from ._activations import CURVES, Activation, activate
 
 
 def collect_moments(x: Tensor) -> Tensor:
@@ -32,15 +35,14 @@ def transform(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    silu: bool,
-    slope: float,
+    *activation: Any,
 ) -> tuple[Tensor, Tensor]:
     """(y, the moments of all `rows` together)."""
     moments = merge_moments(rows)
     z = _affine(_centered(x, moments), moments, weight, bias, eps)
     if residual is not None:
         z += residual
-    return _like(x, activate(z, silu, slope)), moments
+    return _like(x, activate(z, Activation(*activation))), moments
 
 
 def collect_gradient_sums(
@@ -51,17 +53,17 @@ def collect_gradient_sums(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    silu: bool,
-    slope: float,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """(sums, dweight, dbias, dresidual). `gate` is what `choose_gate` gave."""
+    *activation: Any,
+) -> tuple[Any, ...]:
+    """(sums, dweight, dbias, dslopes, g if there is a gate). `gate` is what `choose_gate` gave."""
     centered = _centered(x, moments)
-    g = _through_activation(dy, centered, gate, moments, weight, bias, eps, silu, slope)
+    g, dslopes = _backward(dy, centered, gate, moments, weight, bias, eps, Activation(*activation))
     plain, weighted = _sum(g), _sum(g * centered)
     return (
         join_row(x.numel() // x.shape[1], plain, weighted),
-        None if weight is None else (weighted * _inverse_deviation(moments, eps)).to(weight.dtype),
+        None if weight is None else (weighted * inverse_deviation(moments, eps)).to(weight.dtype),
         None if bias is None else plain.to(bias.dtype),
+        dslopes,
         None if gate is None else _like(x, g),
     )
 
@@ -74,23 +76,15 @@ def input_gradient(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    silu: bool,
-    slope: float,
+    *activation: Any,
 ) -> Tensor:
     centered = _centered(x, moments)
-    g = _through_activation(dy, centered, None, moments, weight, bias, eps, silu, slope)
+    g, _ = _backward(dy, centered, None, moments, weight, bias, eps, Activation(*activation))
     count, plain, weighted = split_row(sums)
     share = 1 / count.clamp_min(1)
-    per_deviation = weighted * share * _inverse_deviation(moments, eps) ** 2
+    per_deviation = weighted * share * inverse_deviation(moments, eps) ** 2
     dx = g - _along_channels(plain * share, x) - centered * _along_channels(per_deviation, x)
-    return _like(x, dx.mul_(_along_channels(_scale(moments, weight, eps), x)))
-
-
-def choose_gate(y: Tensor, residual: Tensor | None, silu: bool, slope: float) -> Tensor | None:
-    """What backward needs beside x to find the activation's derivative."""
-    if residual is None or silu:
-        return residual
-    return None if slope == 1 else y
+    return _like(x, dx.mul_(_along_channels(scale_of(moments, weight, eps), x)))
 
 
 def join_row(count: int, first: Tensor, second: Tensor) -> Tensor:
@@ -114,7 +108,6 @@ def mean_and_variance(moments: Tensor, correction: int = 0) -> tuple[Tensor, Ten
     return mean, m2 / (count - correction).clamp_min(1)
 
 
-@torch.no_grad()
 def update_running(
     moments: Tensor,
     running_mean: Tensor | None,
@@ -160,23 +153,23 @@ def _centered(x: Tensor, moments: Tensor) -> Tensor:
     return (x - _along_channels(center, x)).sub_(_along_channels(mean - center, x))
 
 
-def _inverse_deviation(moments: Tensor, eps: float) -> Tensor:
+def inverse_deviation(moments: Tensor, eps: float) -> Tensor:
     return (mean_and_variance(moments)[1] + eps).rsqrt()
 
 
-def _scale(moments: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    scale = _inverse_deviation(moments, eps)
+def scale_of(moments: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    scale = inverse_deviation(moments, eps)
     return scale if weight is None else scale * weight
 
 
 def _affine(
     centered: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    z = centered * _along_channels(_scale(moments, weight, eps), centered)
+    z = centered * _along_channels(scale_of(moments, weight, eps), centered)
     return z if bias is None else z.add_(_along_channels(bias, centered))
 
 
-def _through_activation(
+def _backward(
     dy: Tensor,
     centered: Tensor,
     gate: Tensor | None,
@@ -184,14 +177,15 @@ def _through_activation(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    silu: bool,
-    slope: float,
-) -> Tensor:
-    g = dy.to(centered.dtype)
-    if silu:
-        z = _affine(centered, moments, weight, bias, eps)
-        return torch.ops.aten.silu_backward(g, z if gate is None else z + gate)
-    if slope == 1:
-        return g
-    z = _affine(centered, moments, weight, bias, eps) if gate is None else gate
-    return torch.where(z <= 0, g * slope if slope else 0.0, g)
+    activation: Activation,
+) -> tuple[Tensor, Tensor | None]:
+    """Through the activation: (g, the gradient of its parameter)."""
+    dy, curve, slopes = dy.to(centered.dtype), CURVES[activation.curve], activation.slopes
+    if activation.is_identity():
+        return dy, None
+    if gate is not None and curve.gradient_from_output:
+        return curve.backward(dy, gate, activation), None
+    z = _affine(centered, moments, weight, bias, eps)
+    z = z if gate is None else z + gate
+    dslopes = None if slopes is None else _sum(dy * z.clamp(max=0)).to(slopes.dtype)
+    return curve.backward(dy, z, activation), dslopes

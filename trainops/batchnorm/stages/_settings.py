@@ -1,21 +1,23 @@
 """What the stages need to know about a layer, and the checks on what users pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...runtime import _torch_private as private
+from ._activations import Activation
 
 
 class Settings(NamedTuple):
-    """The last arguments of every stage."""
-
     weight: Tensor | None
     bias: Tensor | None
     eps: float
-    silu: bool
-    slope: float
+    activation: Activation
+
+    def flat(self) -> tuple[Any, ...]:
+        """The last arguments of every stage."""
+        return self.weight, self.bias, self.eps, *self.activation
 
 
 def is_untraced(x: Tensor) -> bool:

@@ -8,27 +8,28 @@ namespace {
 struct MergeSums {
   template <typename A>
   __device__ Partial<A> operator()(Partial<A> a, Partial<A> b) const {
-    return {a.first + b.first, a.second + b.second};
+    return {a.first + b.first, a.second + b.second, a.weight + b.weight};
   }
 };
 
 // Reads the first kInputs of x, dy, gate and shortcut_dy.
-template <typename T, int V, bool kSilu, int kInputs>
+template <typename T, int V, Family kFamily, int kInputs>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_gradient_sums_kernel(const Tiling t, const Layer layer, const GradientSumsData data,
-                                 Workspace* workspace) {
+                                 Workspace workspace) {
   using A = Wide<T>;
   constexpr bool kGated = kInputs > 2, kShortcut = kInputs > 3;
+  constexpr bool kPrelu = kFamily == Family::kPrelu;  // its slopes' gradient is the third sum
   struct Inputs {
     Fetched<T, V> x, dy, gate, shortcut_dy;
   };
   __shared__ Affine<A> shared[kMostTileChannels];
   Walk<V, false> walk(t);
-  const A slope = A(layer.activation.slope);
+  const Shape<kFamily, A> shape(layer.activation);
   Affine<A> affine[V];
-  Pair<A> sums[V] = {};
+  std::conditional_t<kPrelu, Partial<A>, Pair<A>> sums[V] = {};
   double inverse_deviation, rounding;
-  walk.template run<(kLoadsInFlight + 1) / kInputs>(
+  walk.template run<(loads_in_flight<kFamily, V>() + 1 - kPrelu) / kInputs>(
       [&](int64_t at) {
         Inputs inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)};
         if constexpr (kGated) inputs.gate = fetch<T, V>(data.gate, at);
@@ -47,19 +48,24 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       },
       [&](int64_t at, const Inputs& inputs, bool) {
         Vector<T, V> dresidual;
+        with_curve<kFamily>(layer.activation.curve, [&](auto curve) {
 #pragma unroll
-        for (int lane = 0; lane < V; ++lane) {
-          const A centered = inputs.x[lane] - affine[lane].center;
-          A z = fma(centered, affine[lane].scale, affine[lane].shift);
-          if constexpr (kGated) z = kSilu ? z + inputs.gate[lane] : inputs.gate[lane];
-          A dy = inputs.dy[lane];
-          // Rounded like autograd's own sum, so that a hook changes no result.
-          if constexpr (kShortcut) dy = widen(narrow<T>(dy + inputs.shortcut_dy[lane]));
-          const A g = activation_gradient<kSilu>(dy, z, slope);
-          sums[lane].first += g;
-          sums[lane].second += g * centered;
-          dresidual.lane[lane] = narrow<T>(g);
-        }
+          for (int lane = 0; lane < V; ++lane) {
+            const A centered = shape.input(curve, inputs.x[lane]) - affine[lane].center;
+            A z = fma(centered, affine[lane].scale, affine[lane].shift);
+            if constexpr (kGated) z = inputs.gate[lane] + (kFamily == Family::kLinear ? 0 : z);
+            A g = inputs.dy[lane];
+            // Rounded like autograd's own sum, so that a hook changes no result.
+            if constexpr (kShortcut) g = widen(narrow<T>(g + inputs.shortcut_dy[lane]));
+            if constexpr (kPrelu) sums[lane].weight += z > 0 ? 0 : g * z;
+            if constexpr (kFamily != Family::kFirst) {
+              g = through<decltype(curve)::value>(g, shape.at(curve, z, affine[lane]).derivative);
+            }
+            sums[lane].first += g;
+            sums[lane].second += g * centered;
+            dresidual.lane[lane] = narrow<T>(g);
+          }
+        });
         if constexpr (kGated) store(static_cast<T*>(data.dresidual) + at, dresidual);
       });
   reduce<MergeSums>(walk, sums, workspace, [&](int64_t channel, Partial<A> total) {
@@ -67,14 +73,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     write_entry(data.sums, t.channels, channel, {double(data.count), total.first, centered});
     write(data.dweight, channel, centered * inverse_deviation);
     write(data.dbias, channel, total.first);
+    if constexpr (kPrelu) write(data.dslopes, channel, total.weight);
   });
 }
 
-template <typename T, int V, bool kSilu>
+template <typename T, int V, Family kFamily>
 auto gradient_sums_kernel_for(const GradientSumsData& data) {
-  if (data.shortcut_dy) return collect_gradient_sums_kernel<T, V, kSilu, 4>;
-  return data.gate ? collect_gradient_sums_kernel<T, V, kSilu, 3>
-                   : collect_gradient_sums_kernel<T, V, kSilu, 2>;
+  if constexpr (kFamily != Family::kFirst) {
+    if (data.shortcut_dy) return collect_gradient_sums_kernel<T, V, kFamily, 4>;
+    if (data.gate) return collect_gradient_sums_kernel<T, V, kFamily, 3>;
+  }
+  return collect_gradient_sums_kernel<T, V, kFamily, 2>;
 }
 
 // dx = g * scale + (x - center) * per_deviation + constant
@@ -94,7 +103,7 @@ __device__ GradientTerms<A> gradient_terms(const Layer& layer, const InputGradie
   return {n.affine, A(per_deviation), A(factor * sums.first - per_deviation * n.rounding)};
 }
 
-template <typename T, int V, bool kSilu, bool kPooled>
+template <typename T, int V, Family kFamily, bool kPooled>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     input_gradient_kernel(const Tiling t, const Layer layer, const InputGradientData data) {
   using A = Wide<T>;
@@ -105,9 +114,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   __shared__ GradientTerms<A> shared[kMostTileChannels];
   sign(data.receipt);
   Walk<V, true> walk(t);
-  const A slope = A(layer.activation.slope);
+  const Shape<kFamily, A> shape(layer.activation);
   GradientTerms<A> terms[V];
-  walk.template run<kLoadsInFlight / (kPooled && V > 1 ? 4 : 2)>(
+  walk.template run<loads_in_flight<kFamily, V>() / (kPooled && V > 1 ? 4 : 2)>(
       [&](int64_t at) {
         if constexpr (kPooled) {
           return Inputs{fetch<T, V>(data.x, at), fetch_pooled<T, V>(data, at)};
@@ -124,15 +133,24 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       },
       [&](int64_t at, const Inputs& inputs, bool) {
         Vector<T, V> dx;
+        with_curve<kFamily>(layer.activation.curve, [&](auto curve) {
+          constexpr Curve kCurve = decltype(curve)::value;
 #pragma unroll
-        for (int lane = 0; lane < V; ++lane) {
-          const Affine<A>& affine = terms[lane].affine;
-          const A centered = inputs.x[lane] - affine.center;
-          const A z = fma(centered, affine.scale, affine.shift);
-          const A g = activation_gradient<kSilu>(inputs.dy[lane], z, slope);
-          const A through_moments = fma(centered, terms[lane].per_deviation, terms[lane].constant);
-          dx.lane[lane] = narrow<T>(fma(g, affine.scale, through_moments));
-        }
+          for (int lane = 0; lane < V; ++lane) {
+            const GradientTerms<A>& own = terms[lane];
+            const A centered = shape.input(curve, inputs.x[lane]) - own.affine.center;
+            const A z = fma(centered, own.affine.scale, own.affine.shift);
+            A g = inputs.dy[lane];
+            if constexpr (kFamily != Family::kFirst) {
+              g = through<kCurve>(g, shape.at(curve, z, own.affine).derivative);
+            }
+            g = fma(g, own.affine.scale, fma(centered, own.per_deviation, own.constant));
+            if constexpr (kFamily == Family::kFirst) {
+              g = through<kCurve>(g, shape.at(curve, inputs.x[lane]).derivative);
+            }
+            dx.lane[lane] = narrow<T>(g);
+          }
+        });
         store(static_cast<T*>(data.dx) + at, dx);
       });
 }
@@ -140,14 +158,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 }  // namespace
 
 void collect_gradient_sums(const Problem& problem, const Layer& layer, const GradientSumsData& data,
-                           Workspace* workspace) {
+                           Workspace workspace) {
   const Tiling t = plan(problem, kReduction);
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
-    const auto kernel = layer.activation.silu ? gradient_sums_kernel_for<T, V, true>(data)
-                                              : gradient_sums_kernel_for<T, V, false>(data);
-    kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, workspace);
+    with_family(layer.activation, [&](auto family) {
+      const auto kernel = gradient_sums_kernel_for<T, V, decltype(family)::value>(data);
+      kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, workspace);
+    });
   });
 }
 
@@ -156,10 +175,11 @@ void input_gradient(const Problem& problem, const Layer& layer, const InputGradi
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
-    const auto kernel = data.places             ? input_gradient_kernel<T, V, false, true>
-                        : layer.activation.silu ? input_gradient_kernel<T, V, true, false>
-                                                : input_gradient_kernel<T, V, false, false>;
-    kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data);
+    with_family(layer.activation, [&](auto family) {
+      const auto kernel = data.places ? input_gradient_kernel<T, V, Family::kLinear, true>
+                                      : input_gradient_kernel<T, V, decltype(family)::value, false>;
+      kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data);
+    });
   });
 }
 

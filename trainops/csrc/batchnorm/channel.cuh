@@ -1,8 +1,7 @@
 // The arithmetic of one channel, shared by forward and backward so that both see the same values.
 #pragma once
 
-#include "../vectors.cuh"
-#include "stages.h"
+#include "activation.cuh"
 
 namespace trainops::batchnorm {
 
@@ -54,6 +53,9 @@ __device__ inline void write_entry(double* row, int64_t channels, int64_t channe
 template <typename A>
 struct Affine {
   A center, scale, shift;
+  A slope;  // of PReLU
+
+  __device__ A operator()(A x) const { return fma(x - center, scale, shift); }
 };
 
 template <typename A>
@@ -70,26 +72,29 @@ struct Normaliser {
 
   __device__ Normaliser(Entry moments, const Layer& layer, int64_t channel)
       : Normaliser(moments, read(layer.weight, channel, 1), read(layer.bias, channel, 0),
-                   layer.eps) {}
+                   layer.eps) {
+    affine.slope = A(read(layer.slopes, channel, 0));
+  }
 };
 
-__device__ inline float sigmoid(float z) { return __fdividef(1.f, 1.f + __expf(-z)); }
-__device__ inline double sigmoid(double z) { return 1 / (1 + exp(-z)); }
+// An activation's numbers as the kernels use them.
+template <Family kFamily, typename A>
+struct Shape {
+  A slope, ceiling;
 
-// Both let NaN through, so that a gradient scaler sees it.
-template <bool kSilu, typename A>
-__device__ inline A activate(A z, A slope) {
-  if constexpr (kSilu) return z * sigmoid(z);
-  return z < 0 ? (slope == 0 ? 0 : z * slope) : z;
-}
+  __device__ explicit Shape(const Activation& activation)
+      : slope(A(activation.slope)), ceiling(A(activation.ceiling)) {}
 
-template <bool kSilu, typename A>
-__device__ inline A activation_gradient(A dy, A z, A slope) {
-  if constexpr (kSilu) {
-    const A s = sigmoid(z);
-    return dy * s * (1 + z * (1 - s));
+  template <typename Chosen>
+  __device__ Point<A> at(Chosen, A z, const Affine<A>& affine = {}) const {
+    return point_on<Chosen::value>(z, kFamily == Family::kPrelu ? affine.slope : slope, ceiling);
   }
-  return z <= 0 ? (slope == 0 ? 0 : dy * slope) : dy;
-}
+
+  // What the layer normalises.
+  template <typename Chosen>
+  __device__ A input(Chosen curve, A x) const {
+    return kFamily == Family::kFirst ? at(curve, x).value : x;
+  }
+};
 
 }  // namespace trainops::batchnorm

@@ -1,123 +1,273 @@
-// The ops that Python calls.
+// The ops that Python calls. An activation arrives as (curve, slope, ceiling, comes first, slopes).
 #include <torch/library.h>
 
-#include "backward_node.h"
+#include "nodes.h"
 
 namespace trainops::batchnorm {
 namespace {
 
 using Optional = std::optional<Tensor>;
-using torch::autograd::SavedVariable;
+using Window = at::OptionalIntArrayRef;
+using torch::autograd::collect_next_edges;
+using torch::autograd::compute_requires_grad;
+using torch::autograd::Edge;
+using torch::autograd::impl::gradient_edge;
+
+#define TRAINOPS_ACTIVATION                                                     \
+  int64_t curve, double slope, std::optional<double> ceiling, bool comes_first, \
+      const Optional &slopes
+#define TRAINOPS_SETTINGS \
+  const Optional &weight, const Optional &bias, double eps, TRAINOPS_ACTIVATION
+#define TRAINOPS_SETTINGS_GIVEN                                                                   \
+  Settings {                                                                                      \
+    unwrap(weight), unwrap(bias), eps, {Curve(curve), slope, ceiling.value_or(NAN), comes_first}, \
+        unwrap(slopes)                                                                            \
+  }
 
 const Tensor& unwrap(const Optional& tensor) {
   static const Tensor absent;
   return tensor ? *tensor : absent;
 }
 
-Settings settings_of(const Optional& weight, const Optional& bias, double eps, bool silu,
-                     double slope) {
-  return {unwrap(weight), unwrap(bias), eps, {silu, slope}};
+Pool pool_of(Window window) {
+  return window ? Pool{window->at(0), window->at(1), window->at(2) != 0} : Pool{};
 }
 
-Tensor sync_bn_op(const Tensor& x, const Optional& residual, const Optional& mean,
-                  const Optional& var, const Optional& batches, std::optional<double> momentum,
-                  const Optional& weight, const Optional& bias, double eps, bool silu, double slope,
-                  bool batch_statistics, int64_t handle, at::OptionalIntArrayRef window) {
-  const Settings settings = settings_of(weight, bias, eps, silu, slope);
-  const Pool pool = window ? Pool{window->at(0), window->at(1), window->at(2) != 0} : Pool{};
-  for (const Tensor* input : {&x, &unwrap(residual), &settings.weight, &settings.bias}) {
+std::vector<Tensor> present(std::initializer_list<Tensor> tensors) {
+  std::vector<Tensor> found;
+  std::copy_if(tensors.begin(), tensors.end(), std::back_inserter(found),
+               [](const Tensor& tensor) { return tensor.defined(); });
+  return found;
+}
+
+void refuse_forward_mode(std::initializer_list<const Tensor*> inputs) {
+  for (const Tensor* input : inputs) {
     TORCH_CHECK_NOT_IMPLEMENTED(!input->defined() || !input->_fw_grad(0).defined(),
                                 "SyncBN has no forward-mode derivative. Use torch's batch norm: "
                                 "revert_sync_batchnorm restores it.");
   }
-  Tensor y, moments;
-  Winners winners;
-  {
-    const at::NoGradGuard no_grad;
-    Stages stages(x, pool);
-    std::tie(y, moments) = stages.forward(
-        unwrap(residual), settings, {unwrap(mean), unwrap(var), unwrap(batches), momentum},
-        batch_statistics, Exchange::from_handle(handle));
-    winners = stages.winners();
-  }
-  if (!torch::autograd::compute_requires_grad(x, residual, weight, bias)) return y;
+}
 
-  const auto node = make_node<SyncBNBackward>();
-  node->set_next_edges(torch::autograd::collect_next_edges(x, residual, weight, bias));
-  node->link_shortcut();
-  torch::autograd::set_history(y, node);
+// Eager calls.
+
+auto attach_statistics(const Tensor& moments, const Tensor& x, const Settings& settings,
+                       bool batch_statistics, int64_t handle, const Tensor& matrix = {},
+                       const Tensor& offset = {}) {
+  const auto node = make_node<SyncBNStatisticsBackward>();
+  node->set_next_edges(collect_next_edges(x, settings.weight, settings.bias, matrix, offset));
   node->x = SavedVariable(x, false);
   node->weight = SavedVariable(settings.weight, false);
   node->bias = SavedVariable(settings.bias, false);
-  if (residual && (silu || slope != 1)) {
-    node->gate = silu ? SavedVariable(*residual, false) : SavedVariable(y, true);
+  node->moments = moments.tensor_data();
+  node->eps = settings.eps;
+  node->batch_statistics = batch_statistics;
+  node->exchange = Exchange::from_handle(handle);
+  torch::autograd::set_history(moments, node);
+  return node;
+}
+
+auto output_node(const Tensor& moments, const Edge& residual, const Tensor& slopes) {
+  const auto node = make_node<SyncBNBackward>();
+  node->set_next_edges({gradient_edge(moments), residual, collect_next_edges(slopes)[0]});
+  node->link_shortcut();
+  node->slopes = SavedVariable(slopes, false);
+  return node;
+}
+
+// Another layer's output is never made, but has its node.
+Edge edge_of(const Addend& addend) {
+  if (!addend.moments.defined()) return collect_next_edges(addend.values)[0];
+  if (!addend.moments.requires_grad()) return {};
+  const auto node = output_node(addend.moments, {}, {});
+  return {node, node->add_input_metadata(addend.values)};
+}
+
+void attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
+                   const Settings& settings, const Pool& pool, const Winners& winners,
+                   const Tensor& mask = {}) {
+  const Activation& activation = settings.activation;
+  const auto node = output_node(moments, edge_of(addend), settings.slopes);
+  torch::autograd::set_history(y, node);
+  const bool is_gated =
+      addend.values.defined() && !activation.is_identity() && !activation.comes_first;
+  if (mask.defined() || is_gated) {
+    node->gate = mask.defined()                       ? SavedVariable(mask, false)
+                 : activation.curve == Curve::kLinear ? SavedVariable(y, true)
+                                                      : SavedVariable(addend.values, false);
     node->add_input_metadata(y);  // kShortcutDy
   }
   node->winners = SavedVariable(winners.values, false);
   node->places = SavedVariable(winners.places, false);
   node->pool = pool;
-  node->moments = std::move(moments);
-  node->eps = eps;
-  node->activation = settings.activation;
-  node->batch_statistics = batch_statistics;
-  node->exchange = Exchange::from_handle(handle);
+  node->activation = activation;
+}
+
+Tensor sync_bn(const Tensor& x, const Optional& residual, const Optional& mean, const Optional& var,
+               const Optional& batches, std::optional<double> momentum, TRAINOPS_SETTINGS,
+               bool batch_statistics, int64_t handle, Window window) {
+  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  refuse_forward_mode({&x, &unwrap(residual), &settings.weight, &settings.bias, &settings.slopes});
+  const bool needs_nodes = compute_requires_grad(x, residual, weight, bias, slopes);
+  const at::NoGradGuard no_grad;
+  Stages stages(x, pool_of(window));
+  const auto [y, moments] = stages.forward(unwrap(residual), settings,
+                                           {unwrap(mean), unwrap(var), unwrap(batches), momentum},
+                                           batch_statistics, Exchange::from_handle(handle));
+  if (needs_nodes) {
+    attach_statistics(moments, x, settings, batch_statistics, handle);
+    attach_output(y, moments, {unwrap(residual)}, settings, pool_of(window), stages.winners());
+  }
   return y;
 }
 
-std::tuple<Tensor, Tensor> forward_op(const Tensor& x, const Optional& residual,
-                                      const Optional& weight, const Optional& bias, double eps,
-                                      bool silu, double slope, int64_t handle) {
-  return Stages(x).forward(unwrap(residual), settings_of(weight, bias, eps, silu, slope), {}, true,
-                           Exchange::from_handle(handle));
-}
-
-std::vector<Tensor> backward_op(const Tensor& dy, const Tensor& x, const Optional& gate,
-                                const Tensor& moments, const Optional& weight, const Optional& bias,
-                                double eps, bool silu, double slope, int64_t handle,
-                                bool batch_statistics) {
-  const auto [dx, dweight, dbias, dresidual] = Stages(x).backward(
-      dy, {}, unwrap(gate), moments, settings_of(weight, bias, eps, silu, slope), batch_statistics,
-      true, batch_statistics ? Exchange::from_handle(handle) : nullptr);
-  std::vector<Tensor> present;
-  for (const Tensor& gradient : {dx, dweight, dbias, dresidual}) {
-    if (gradient.defined()) present.push_back(gradient);
+// The first half of a layer, up to its exchange. Returns the moments, and what a folded layer
+// keeps.
+std::tuple<Tensor, Optional> begin(const Tensor& x, const Optional& convolution_weight,
+                                   const Optional& convolution_bias, const Optional& mean,
+                                   const Optional& var, const Optional& batches,
+                                   std::optional<double> momentum, TRAINOPS_SETTINGS,
+                                   int64_t handle) {
+  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  const Tensor &matrix = unwrap(convolution_weight), &offset = unwrap(convolution_bias);
+  refuse_forward_mode({&x, &matrix, &offset, &settings.weight, &settings.bias});
+  const bool needs_node = compute_requires_grad(x, weight, bias, matrix, offset);
+  const at::NoGradGuard no_grad;
+  const Buffers buffers{unwrap(mean), unwrap(var), unwrap(batches), momentum};
+  Exchange* const exchange = Exchange::from_handle(handle);
+  if (!convolution_weight) {
+    Stages stages(x);
+    const Tensor rows = stages.collect_moments(settings.activation, exchange);
+    const Tensor moments = stages.share_moments(rows, buffers, exchange);
+    if (needs_node) attach_statistics(moments, x, settings, true, handle);
+    return {moments, std::nullopt};
   }
-  return present;
+  Folded folded(x, matrix.size(0));
+  const Tensor rows = folded.collect_moments(matrix, offset, exchange);
+  const Tensor moments = folded.share_moments(rows, buffers, exchange);
+  if (needs_node) {
+    const auto node = attach_statistics(moments, x, settings, true, handle, matrix, offset);
+    node->kept = folded.kept();
+    node->convolution_weight_dtype = matrix.scalar_type();
+    node->convolution_weight_stride = matrix.stride(3);
+    if (convolution_bias) node->convolution_bias_dtype = offset.scalar_type();
+  }
+  return {moments, folded.kept()};
 }
 
-Tensor collect_moments_op(const Tensor& x) { return Stages(x).collect_moments().squeeze(0); }
+// The second half. Gradients for the residual and the slopes need one for the moments.
+Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAINOPS_SETTINGS,
+              Window window, const Optional& residual, const Optional& other_moments,
+              const Optional& other_weight, const Optional& other_bias, double other_eps) {
+  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  const Addend addend{unwrap(residual),
+                      unwrap(other_moments),
+                      {unwrap(other_weight), unwrap(other_bias), other_eps}};
+  refuse_forward_mode({&addend.values, &settings.slopes});
+  const bool needs_node = compute_requires_grad(moments);
+  const at::NoGradGuard no_grad;
+  if (kept) {
+    const auto [y, mask] =
+        Folded(x, moments.numel() / 2, *kept).transform(addend, moments, settings, needs_node);
+    if (needs_node) attach_output(y, moments, addend, settings, {}, {}, mask);
+    return y;
+  }
+  Stages stages(x, pool_of(window));
+  const Tensor y = std::get<0>(stages.transform(addend, moments, settings, {}));
+  if (needs_node) attach_output(y, moments, addend, settings, pool_of(window), stages.winners());
+  return y;
+}
+
+// Whole passes, for compiled graphs. They return those of the tensors that exist.
+
+std::vector<Tensor> forward(const Tensor& x, const Optional& residual,
+                            const Optional& convolution_weight, const Optional& convolution_bias,
+                            TRAINOPS_SETTINGS, Window window, int64_t handle, int64_t) {
+  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  Exchange* const exchange = Exchange::from_handle(handle);
+  if (convolution_weight) {
+    Folded folded(x, convolution_weight->size(0));
+    const Tensor rows =
+        folded.collect_moments(*convolution_weight, unwrap(convolution_bias), exchange);
+    const Tensor moments = folded.share_moments(rows, {}, exchange);
+    const auto [y, mask] = folded.transform({unwrap(residual)}, moments, settings, true);
+    return present({y, moments, folded.kept(), mask});
+  }
+  Stages stages(x, pool_of(window));
+  const auto [y, moments] = stages.forward(unwrap(residual), settings, {}, true, exchange);
+  return present({y, moments, stages.winners().values, stages.winners().places});
+}
+
+std::vector<Tensor> backward(const Tensor& dy, const Tensor& x, const Optional& gate,
+                             const Tensor& moments, at::TensorList kept,
+                             const Optional& convolution_weight, const Optional& convolution_bias,
+                             TRAINOPS_SETTINGS, Window window, int64_t handle,
+                             bool batch_statistics) {
+  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  Exchange* const exchange = batch_statistics ? Exchange::from_handle(handle) : nullptr;
+  ConvolutionGradients gradients;
+  Collected c;
+  if (convolution_weight) {
+    Folded folded(x, convolution_weight->size(0), kept[0]);
+    c = folded.collect_gradient_sums(dy, {}, kept.size() > 1 ? kept[1] : Tensor(), moments,
+                                     settings);
+    folded.share_sums(c.sums, exchange, [&](int* receipt) {
+      gradients = folded.gradients(
+          c, moments, settings, convolution_weight->scalar_type(),
+          convolution_bias ? std::optional(convolution_bias->scalar_type()) : std::nullopt, true,
+          receipt);
+    });
+    if (kept.size() == 1) c.g.reset();
+  } else {
+    Stages stages(x, pool_of(window), window ? Winners{kept[0], kept[1]} : Winners{});
+    c = stages.collect_gradient_sums(dy, {}, unwrap(gate), moments, settings);
+    stages.share_sums(c.sums, exchange, [&](int* receipt) {
+      const Tensor sums = batch_statistics ? c.sums : Tensor();
+      gradients.dx = stages.input_gradient(dy, c, moments, sums, settings, receipt);
+    });
+  }
+  return present(
+      {gradients.dx, gradients.dweight, gradients.dbias, c.dweight, c.dbias, c.dslopes, c.g});
+}
+
+// Single stages, for Python to compose.
+
+Tensor collect_moments_op(const Tensor& x) {
+  return Stages(x).collect_moments({}, nullptr).squeeze(0);
+}
 
 std::tuple<Tensor, Tensor> transform_op(const Tensor& x, const Optional& residual,
-                                        const Tensor& rows, const Optional& weight,
-                                        const Optional& bias, double eps, bool silu, double slope) {
-  return Stages(x).transform(unwrap(residual), rows, settings_of(weight, bias, eps, silu, slope),
-                             {});
+                                        const Tensor& rows, TRAINOPS_SETTINGS) {
+  return Stages(x).transform({unwrap(residual)}, rows, TRAINOPS_SETTINGS_GIVEN, {});
 }
 
-GradientSums collect_gradient_sums_op(const Tensor& dy, const Tensor& x, const Optional& gate,
-                                      const Tensor& moments, const Optional& weight,
-                                      const Optional& bias, double eps, bool silu, double slope) {
-  return Stages(x).collect_gradient_sums(dy, {}, unwrap(gate), moments,
-                                         settings_of(weight, bias, eps, silu, slope));
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> collect_gradient_sums_op(const Tensor& dy,
+                                                                            const Tensor& x,
+                                                                            const Optional& gate,
+                                                                            const Tensor& moments,
+                                                                            TRAINOPS_SETTINGS) {
+  const Collected c =
+      Stages(x).collect_gradient_sums(dy, {}, unwrap(gate), moments, TRAINOPS_SETTINGS_GIVEN);
+  return {c.sums, c.dweight, c.dbias, c.dslopes, c.g};
 }
 
 Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Tensor& moments,
-                         const Tensor& sums, const Optional& weight, const Optional& bias,
-                         double eps, bool silu, double slope) {
-  return Stages(x).input_gradient(dy, moments, sums, settings_of(weight, bias, eps, silu, slope));
+                         const Tensor& sums, TRAINOPS_SETTINGS) {
+  return Stages(x).input_gradient(dy, moments, sums, TRAINOPS_SETTINGS_GIVEN);
 }
 
 }  // namespace
 
 // Python defines these two, since tracing needs them before this library is loaded.
 TORCH_LIBRARY_IMPL(_trainops_passes, CUDA, m) {
-  m.impl("forward", &forward_op);
-  m.impl("backward", &backward_op);
+  m.impl("forward", &forward);
+  m.impl("backward", &backward);
 }
 
 TORCH_LIBRARY(_trainops_batchnorm, m) {
   m.def("open_exchange", &Exchange::open);
-  m.def("sync_bn", &sync_bn_op);
+  m.def("sync_bn", &sync_bn);
+  m.def("begin", &begin);
+  m.def("finish", &finish);
   m.def("collect_moments", &collect_moments_op);
   m.def("transform", &transform_op);
   m.def("collect_gradient_sums", &collect_gradient_sums_op);

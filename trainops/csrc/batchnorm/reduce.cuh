@@ -50,11 +50,12 @@ __device__ Partial<A> merge_pieces(int channels, int pieces, Partial<A>* tree, P
 }
 
 // Calls finish(channel, total) once for each channel, in whichever block of its tile ends last.
-template <typename Merge, typename A, int V, typename Finish>
-__device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Workspace* workspace,
+// A lane that is a Pair weighs as much as the thread's path is long.
+template <typename Merge, template <typename> typename Cell, typename A, int V, typename Finish>
+__device__ void reduce(const Walk<V, false>& walk, const Cell<A> (&lanes)[V], Workspace workspace,
                        Finish finish) {
   // The padding spreads one thread's lanes over the banks.
-  __shared__ Pair<A> cells[V][kThreads + 2];
+  __shared__ Cell<A> cells[V][kThreads + 2];
   __shared__ A weights[kThreads];
   __shared__ Partial<A> tree[kThreads];
   __shared__ bool is_last;
@@ -62,7 +63,7 @@ __device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Wo
 
 #pragma unroll
   for (int lane = 0; lane < V; ++lane) {
-    cells[lane][threadIdx.x] = walk.length ? lanes[lane] : Pair<A>{};
+    cells[lane][threadIdx.x] = walk.length ? lanes[lane] : Cell<A>{};
   }
   weights[threadIdx.x] = A(walk.length);
   __syncthreads();
@@ -71,14 +72,18 @@ __device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Wo
         const unsigned row = t.span == 1 ? i : unsigned(i) / t.span;
         const unsigned column = channel * t.span + i - row * t.span;
         const int thread = row * t.across + column / V;
-        const Pair<A> cell = cells[column % V][thread];
-        return Partial<A>{cell.first, cell.second, weights[thread]};
+        const Cell<A> cell = cells[column % V][thread];
+        if constexpr (std::is_same_v<Cell<A>, Pair<A>>) {
+          return Partial<A>{cell.first, cell.second, weights[thread]};
+        } else {
+          return cell;
+        }
       });
 
   if (t.splits > 1) {
     static_assert(sizeof(Partial<A>) <= kPartialBytes);
     auto* partials =
-        reinterpret_cast<Partial<A>*>(workspace->partials) + walk.first_channel * t.splits;
+        reinterpret_cast<Partial<A>*>(workspace.partials) + walk.first_channel * t.splits;
     if (threadIdx.x < t.tile_channels) {
       partials[walk.split * t.tile_channels + threadIdx.x] = total;
     }
@@ -86,7 +91,7 @@ __device__ void reduce(const Walk<V, false>& walk, const Pair<A> (&lanes)[V], Wo
     if (threadIdx.x == 0) {
       __threadfence();
       // atomicInc wraps to zero at the last block, ready for the next kernel.
-      is_last = atomicInc(&workspace->tickets[walk.tile], t.splits - 1) == t.splits - 1;
+      is_last = atomicInc(&workspace.tickets[walk.tile], t.splits - 1) == t.splits - 1;
       __threadfence();
     }
     __syncthreads();

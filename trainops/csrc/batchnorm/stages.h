@@ -8,6 +8,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cmath>
 #include <cstdint>
 
 #include "../dtype.h"
@@ -29,16 +30,23 @@ struct PerChannel {
   Dtype dtype = Dtype::kFloat;
 };
 
-// SiLU, or else z times `slope` below zero: 0 is ReLU and 1 is no activation.
+// In the order of `CURVES` in batchnorm/stages/_activations.py, which describes them.
+enum class Curve { kLinear, kPrelu, kSilu, kHardswish, kGelu, kGeluTanh, kElu, kMish };
+
 struct Activation {
-  bool silu;
-  double slope;
+  Curve curve = Curve::kLinear;
+  double slope = 1;          // of kLinear below zero, and ELU's alpha
+  double ceiling = NAN;      // of kLinear. NaN is none: not even inf compares as above it.
+  bool comes_first = false;  // applies to x, before the layer
+
+  bool is_identity() const { return curve == Curve::kLinear && slope == 1 && std::isnan(ceiling); }
 };
 
 struct Layer {
   PerChannel weight, bias;
   double eps;
   Activation activation;
+  PerChannel slopes;  // of kPrelu
 };
 
 struct Running {
@@ -51,21 +59,31 @@ struct Running {
 // Where the blocks of a reduction meet. Tickets must be zero, and are left zero.
 constexpr int kTickets = 4096, kPartials = 32768, kPartialBytes = 32;
 struct Workspace {
-  unsigned tickets[kTickets];
-  char partials[kPartials * kPartialBytes];
+  unsigned* tickets;
+  void* partials;
 };
 
-void collect_moments(const Problem& problem, const void* x, Workspace* workspace, double* moments);
+void collect_moments(const Problem& problem, const Activation& activation, const void* x,
+                     Workspace workspace, double* moments);
 
 // Beyond this many ranks, merging in a kernel of its own beats merging in every block of transform.
 constexpr int kMostRanksMergedInline = 16;
-void merge_moments(const double* rows, int ranks, int64_t channels, double* moments,
-                   cudaStream_t stream);
+// Also updates `running`, and signs the receipt if there is one.
+void merge_moments(const double* rows, int ranks, int64_t channels, const Running& running,
+                   double* moments, int* receipt, cudaStream_t stream);
+
+// What is added to the normalised x. With `moments`, it is another layer's input, to be normalised
+// on the way; that needs a linear activation.
+struct Residual {
+  const void* values;  // may be null
+  const double* moments;
+  Layer layer;
+};
 
 struct TransformData {
   const void* x;
-  const void* residual;  // may be null
-  const double* rows;    // every rank's moments; if null, `running` is used and not updated
+  Residual residual;
+  const double* rows;  // every rank's moments; if null, `running` is used and not updated
   int ranks;
   Running running;
   void* y;
@@ -96,17 +114,17 @@ struct GradientSumsData {
   const void* dy;
   const void* x;
   const double* moments;
-  // With a residual, x does not determine the activation's derivative. `gate` is then y, or for
-  // SiLU the residual, and g is written to `dresidual`. Both are null otherwise.
+  // With a residual, x does not determine the activation's derivative. `gate` is then y for a
+  // linear one and else the residual, and g is written to `dresidual`. Both are null otherwise.
   const void* gate;
   void* dresidual;
   const void* shortcut_dy;  // added to dy; may be given only with a gate
   int64_t count;            // values in a channel of the layer's input
   double* sums;
-  PerChannel dweight, dbias;
+  PerChannel dweight, dbias, dslopes;
 };
 void collect_gradient_sums(const Problem& problem, const Layer& layer, const GradientSumsData& data,
-                           Workspace* workspace);
+                           Workspace workspace);
 
 struct InputGradientData {
   const void* dy;

@@ -9,8 +9,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "../vectors.cuh"
-#include "stages.h"
+#include "activation.cuh"
 
 namespace trainops::batchnorm {
 
@@ -18,8 +17,13 @@ namespace trainops::batchnorm {
 // and evict-first loads were each 2 to 10% slower.
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 2;
-constexpr int kLoadsInFlight = 8;
 constexpr int kMostTileChannels = 128;
+
+// Each load in flight is another copy of every curve's code, which takes long to compile.
+template <Family kFamily, int V>
+__host__ __device__ constexpr int loads_in_flight() {
+  return V <= 2 && (kFamily == Family::kCurved || kFamily == Family::kFirst) ? 4 : 8;
+}
 
 // Reductions take narrow tiles, which keeps the merge in the last block short.
 struct Policy {

@@ -1,16 +1,13 @@
 import copy
 import io
-from collections import Counter
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.trainops.batchnorm.reference import assert_same_step, with_reference
+from tests.trainops.batchnorm.reference import ACTIVATIONS, assert_same_step, with_reference
 from trainops import convert_sync_batchnorm, fused_layers, revert_sync_batchnorm
 
 
@@ -34,6 +31,7 @@ class Custom(nn.Module):
         super().__init__()
         self.body, self.flag, self.seen = body, False, []
         self.bn = nn.BatchNorm2d(4)
+        self.prelu, self.slope = nn.PReLU(4), nn.Parameter(torch.tensor([-0.3]))
         self.branch = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
 
     def forward(self, x, scale=None):
@@ -45,7 +43,7 @@ def unfused_activations(model, x):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         model(x)
     names = (event.name for event in profiler.events() if event.cpu_parent is None)
-    ops = {"aten::relu", "aten::silu", "aten::leaky_relu"}
+    ops = {f"aten::{name}" for name in [*ACTIVATIONS, "prelu", "hardtanh"]}
     return sum(name.rstrip("_") in ops for name in names)
 
 
@@ -80,7 +78,18 @@ def changes_the_residual_afterwards(m, x):
         (lambda m, x: F.silu(x + m.bn(x)), {"bn": "add+silu"}),
         (lambda m, x: torch.relu(torch.add(x, m.bn(x))), {"bn": "add+relu"}),
         (lambda m, x: m.bn(x).add_(x).relu_(), {"bn": "add+relu"}),
-        (lambda m, x: F.relu(m.branch(x) + m.bn(x)), {"branch.1": "add+relu"}),
+        (lambda m, x: F.relu(m.branch(x) + m.bn(x)), {"branch.1": "add+relu", "bn": "residual"}),
+        (lambda m, x: m.branch(x) + m.bn(x), {"branch.1": "add", "bn": "residual"}),
+        (lambda m, x: F.mish(m.branch(x) + m.bn(x)), {"branch.1": "add+mish", "bn": "residual"}),
+        (lambda m, x: x + m.bn(x), {"bn": "add"}),
+        (changes_the_residual_afterwards, {"bn": "add"}),
+        (lambda m, x: F.relu6(F.dropout(m.bn(9 * x), 0.0) + 5 * x), {"bn": "add+relu6"}),
+        (lambda m, x: F.hardswish(m.bn(x), inplace=True), {"bn": "hardswish"}),
+        (lambda m, x: F.gelu(m.bn(x)), {"bn": "gelu"}),
+        (lambda m, x: F.gelu(m.bn(x) + x, approximate="tanh"), {"bn": "add+gelu_tanh"}),
+        (lambda m, x: F.elu(m.bn(x), 0.7), {"bn": "elu"}),
+        (lambda m, x: m.prelu(m.bn(x)), {"bn": "prelu"}),
+        (lambda m, x: F.prelu(m.bn(x) + x, m.slope), {"bn": "add+prelu"}),
         (lambda m, x: F.relu(m.bn(m.bn(x).relu())), {"bn": "relu"}),
         (lambda m, x: F.dropout(F.relu(m.bn(x)), 0.5, m.training), {"bn": "relu"}),
     ],
@@ -90,9 +99,11 @@ def test_finds_and_runs_the_pattern(device, body, expected):
     convert_sync_batchnorm(model, fuse=True)
     x = torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64)
     assert fused_layers(model) == expected
+    if "hardswish" in expected.values():
+        plain.cpu()  # on a GPU, torch's is right only to float32
     for training in True, False:
         assert_same_step(model.train(training), plain.train(training), x)
-    assert unfused_activations(model.train(), x) == 0
+    assert unfused_activations(model.train(), x) == (body is changes_the_residual_afterwards)
 
 
 @pytest.mark.parametrize(
@@ -100,8 +111,7 @@ def test_finds_and_runs_the_pattern(device, body, expected):
     [
         used_twice,
         adds_into_the_other,
-        changes_the_residual_afterwards,
-        lambda m, x: F.gelu(m.bn(x)),
+        lambda m, x: F.softplus(m.bn(x)),
         lambda m, x: setattr(m, "features", z := m.bn(x)) or z.relu(),
         lambda m, x: F.relu(m.bn(x) + 1),
         lambda m, x: F.relu(torch.add(m.bn(x), x, alpha=2)),
@@ -119,6 +129,7 @@ def test_leaves_other_code_alone(body):
     [
         without_gradient,
         lambda m, x: F.relu(m.bn(x) + x.mean(0)),  # broadcasts
+        lambda m, x: F.relu(m.bn(x.mean(0, keepdim=True)) + x),  # and so does the layer's output
         lambda m, x: F.relu(checkpoint(m.branch, x, use_reentrant=False)),
         lambda m, x: checkpoint(lambda x: m.bn(x).relu().sin(), x, use_reentrant=False),
         lambda m, x: checkpoint(F.relu, m.bn(x), use_reentrant=True),
@@ -143,7 +154,7 @@ def test_untraceable_code_is_converted_unfused_with_a_warning():
     model, plain = with_reference(nn.Sequential(untraceable, Residual()))
     with pytest.warns(UserWarning, match="cannot be traced: Custom"):
         convert_sync_batchnorm(model, fuse=True)
-    assert fused_layers(model) == {"1.bn1": "relu", "1.bn2": "add+relu"}
+    assert fused_layers(model) == {"1.bn1": "relu", "1.bn2": "add+relu", "1.shortcut.1": "residual"}
     assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
 
 
@@ -192,21 +203,3 @@ def test_copies_and_pickles_stay_fused_and_revert_removes_everything():
         for ours, theirs in zip(other.modules(), plain.modules(), strict=True):
             assert type(ours) is type(theirs) and vars(ours).keys() == vars(theirs).keys()
             assert not ours._forward_hooks and not ours._forward_pre_hooks
-
-
-@pytest.mark.parametrize(
-    ("make", "expected"),
-    [
-        (torchvision.models.resnet18, {"relu+max_pool": 1, "relu": 8, "add+relu": 8}),
-        (torchvision.models.efficientnet_b0, {"silu": 33}),
-        (lambda: timm.create_model("resnet10t"), {"relu+max_pool": 1, "relu": 6, "add+relu": 4}),
-        (lambda: timm.create_model("regnetx_002"), {"relu": 27, "add+relu": 13}),
-    ],
-)
-@pytest.mark.slow
-def test_library_models(device, make, expected):
-    model, plain = with_reference(make(), device)
-    convert_sync_batchnorm(model, fuse=True)
-    assert Counter(fused_layers(model).values()) == expected
-    assert list(model.state_dict()) == list(plain.state_dict())
-    assert_same_step(model, plain, torch.randn(4, 3, 48, 48, device=device))

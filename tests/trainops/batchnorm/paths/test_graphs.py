@@ -16,6 +16,7 @@ from tests.trainops.batchnorm.reference import (
     assert_near,
     assert_same_step,
     check,
+    fusing_backend,
     lay_out,
     with_reference,
 )
@@ -54,23 +55,22 @@ def test_compiled_model_equals_plain_torch(device):
     compiled = torch.compile(model, fullgraph=True)
     for _ in range(3):
         assert_same_step(model, plain, torch.randn(3, 4, 5, 5, device=device), compiled)
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        compiled(torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64).requires_grad_())
+    calls = [event for event in profiler.events() if event.name == "_trainops_passes::forward"]
+    assert sum(bool(call.input_shapes[1]) for call in calls) == 2  # those with a residual
 
 
 @pytest.mark.slow
 def test_compiled_graph_is_fused_for_any_batch_and_mode():
     model, plain = fused_with_reference("cpu")
     graphs = []
-
-    def keep(graph, _):
-        graphs.append(graph.code)
-        return graph
-
-    compiled = torch.compile(model, fullgraph=True, backend=keep)
+    compiled = torch.compile(model, fullgraph=True, backend=fusing_backend(graphs))
     for batch, training in (3, True), (4, True), (5, True), (5, False):
         model.train(training), plain.train(training)
         assert_same_step(model, plain, torch.randn(batch, 4, 5, 5), compiled)
-    assert "relu(" not in graphs[0] and "silu(" not in graphs[0]
     assert len(graphs) == 3
+    assert not any("relu(" in graph or "silu(" in graph for graph in graphs[:2])
 
 
 @pytest.mark.slow

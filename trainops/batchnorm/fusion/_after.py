@@ -1,0 +1,147 @@
+"""A layer's output, put off to take up the addition, activation and max pool that follow."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..paths._call import Begun
+from ..stages._activations import IDENTITY, LINEAR, Activation, activate, can_be_pooled
+from ..stages._pool import Pool, max_pool
+from ._placeholder import Permit, Placeholder, Work, materialise
+from ._spellings import ADDS, ADDS_IN_PLACE, as_activation, as_pool
+
+
+class Normalised(Work):
+    """`bn(x) + residual`, or, while it waits for a pool, `activation(bn(x))`."""
+
+    def __init__(
+        self,
+        permit: Permit,
+        begun: Begun,
+        residual: "Tensor | Normalised | None" = None,
+        activation: Activation | None = None,
+    ) -> None:
+        call = begun.call
+        inputs = [call.x, call.weight, call.bias, *(call.convolution or ())]
+        if not call.batch_statistics:
+            inputs += call.running[:2]
+        inputs += residual.inputs if isinstance(residual, Normalised) else [residual]
+        shape = call.x.shape
+        if call.convolution is not None:
+            shape = shape[0], call.layer.num_features, *shape[2:]  # type: ignore[assignment]
+        super().__init__(permit, inputs, shape, call.x.dtype)
+        self.begun, self._residual, self._activation = begun, residual, activation
+        self._expected: str = call.layer._fusion or ""
+
+    def compute(self) -> Tensor:
+        return self.finish(self._activation or IDENTITY)
+
+    def finish(self, activation: Activation, pool: Pool | None = None) -> Tensor:
+        self.check()
+        begun, residual = self.begun, self._residual
+        if not begun.takes_activation(activation, residual is not None):
+            return max_pool(activate(self.finish(IDENTITY), activation), pool)
+        if isinstance(residual, Normalised):
+            residual = residual.begun if activation.curve == LINEAR else residual.compute()  # type: ignore[assignment]
+        return begun.finish(residual, activation, pool)
+
+    def take(self, own: Placeholder, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        if function in ADDS or function in ADDS_IN_PLACE:
+            is_plain = len(args) == 2 and not kwargs
+            return _add(args[0], args[1], function in ADDS_IN_PLACE) if is_plain else None
+        if own is not args[0]:
+            return None
+        if self._activation is not None:
+            pool = as_pool(function, args[1:], kwargs)
+            return pool and self.finish(self._activation, pool)
+        found = as_activation(function, args[1:], kwargs)
+        if found is None or not self._fits(found[0].slopes):
+            return None
+        activation, in_place = found
+        if (
+            self._expected.endswith("max_pool")
+            and self._residual is None
+            and can_be_pooled(activation)
+        ):
+            self.check()
+            return _becomes(
+                own if in_place else None, Normalised(self.permit, self.begun, None, activation)
+            )
+        y = self.finish(activation)
+        return own._settle(y) if in_place else y
+
+    def _fits(self, slopes: Any) -> bool:
+        if slopes is None:
+            return True
+        is_plain = type(slopes) in (Tensor, nn.Parameter) and slopes.device == self.inputs[0].device
+        return is_plain and slopes.shape in ((1,), (self.shape[1],))
+
+    def is_bare(self) -> bool:
+        return self._residual is None and self._activation is None and self.is_in_context()
+
+    def adding(self, other: Any) -> "Normalised | None":
+        """This with `other`, a tensor or a placeholder, as its residual."""
+        theirs = _work_of(other)
+        if theirs is not None and (theirs.shape, theirs.dtype) == (self.shape, self.dtype):
+            is_lazy = (
+                theirs.is_bare() and theirs.begun.can_be_added and self.begun.call.first is None
+            )
+            if (
+                is_lazy
+                and type(theirs.begun) is type(self.begun)
+                and self.begun.takes(theirs.begun.moments)
+            ):
+                self.check(), theirs.check()  # type: ignore[func-returns-value]
+                return Normalised(self.permit, self.begun, theirs)
+        other = materialise(other)
+        if type(other) not in (Tensor, nn.Parameter) or other.is_inference() or other.is_sparse:
+            return None
+        alike = (other.shape, other.dtype, other.device) == (
+            self.shape,
+            self.dtype,
+            self.inputs[0].device,
+        )
+        if not alike or not self.begun.takes(other):
+            return None
+        self.check()
+        return Normalised(self.permit, self.begun, other)
+
+
+def _add(left: Any, right: Any, in_place: bool) -> Tensor | None:
+    first, second = _work_of(left), _work_of(right)
+    if in_place and (first is None or left is right):  # others may hold the tensor that changes
+        return None
+    hosts = [
+        (work, other) for work, other in ((first, right), (second, left)) if work and work.is_bare()
+    ]
+    if not hosts:
+        return None
+    # The layer that is folded takes the other, which can then do without an output of its own.
+    host, other = max(hosts, key=lambda pair: pair[0].begun.call.convolution is not None)
+    if (
+        in_place
+        and other is left
+        and first is not None
+        and (first.shape, first.dtype) == (host.shape, host.dtype)
+    ):
+        other = Placeholder.of(first)  # `left` is about to stand for the sum
+    elif in_place and other is left:
+        return None
+    if (total := host.adding(other)) is None:
+        return None
+    # An addition with no activation to come is made at once, before other code meets it.
+    if not any("+" in work._expected for work in (first, second) if work):
+        return left._settle(total.compute()) if in_place else total.compute()
+    return _becomes(left if in_place else None, total)
+
+
+def _work_of(value: Any) -> Normalised | None:
+    work = value._work if type(value) is Placeholder else None
+    return work if isinstance(work, Normalised) else None
+
+
+def _becomes(changed: Placeholder | None, work: Normalised) -> Placeholder:
+    if changed is None:
+        return Placeholder.of(work)
+    changed._work = work
+    return changed

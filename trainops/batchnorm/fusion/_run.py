@@ -1,0 +1,41 @@
+"""Runs a layer's call with what was put off before it, and puts off its own output."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..paths import _choice
+from ..stages._activations import Activation
+from ..stages._settings import check_input, fit_residual
+from ._after import Normalised
+from ._before import Source
+from ._placeholder import Placeholder, materialise
+from ._scope import permit_for
+
+
+def run_fused(
+    layer: Any, x: Tensor, residual: Any, activation: Activation, may_wait: bool
+) -> Tensor:
+    source = x._work if type(x) is Placeholder else None
+    call = None
+    if isinstance(source, Source) and residual is None and source.is_in_context():
+        call = layer._call(source.inputs[0], None, activation)
+        fits = len(source.shape) >= 2 and source.shape[1] == layer.num_features
+        if not (fits and _choice.can_begin(call) and source.join(call)):
+            call = None
+    if call is None:
+        x, source = materialise(x), None
+        check_input(x, layer.num_features)
+        residual = None if residual is None else fit_residual(materialise(residual), x)
+        call = layer._call(x, residual, activation)
+    if call.batch_statistics and layer._was_folded != (call.convolution is not None):
+        layer._was_folded = call.convolution is not None
+
+    permit = None
+    if may_wait and residual is None and activation.is_identity() and _choice.can_begin(call):
+        permit = permit_for(layer, call.x)
+    if permit is not None:
+        return Placeholder.of(Normalised(permit, _choice.begin(call)))
+    if source is not None:
+        return Normalised(source.permit, _choice.begin(call)).finish(activation)
+    return _choice.run(call)

@@ -1,0 +1,138 @@
+// What all stages on torch tensors share. Absent tensors are undefined.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "exchange.h"
+#include "stages.h"
+
+namespace trainops::batchnorm {
+
+using at::Tensor;
+
+struct Settings {
+  Tensor weight, bias;
+  double eps;
+  Activation activation;
+  Tensor slopes;
+};
+
+struct Buffers {
+  Tensor mean, var, batches;
+  std::optional<double> momentum;  // none: a cumulative average
+};
+
+// A residual. With `moments`, `values` are the input of another layer, which has `settings`.
+struct Addend {
+  Tensor values, moments;
+  Settings settings;
+};
+
+// What the first stage of backward makes of one output's gradient.
+struct Collected {
+  Tensor sums, dweight, dbias, dslopes;
+  Tensor g;         // the gradient at the activation's input, if the stage had to store it
+  Tensor products;  // of a folded layer
+};
+
+inline Dtype dtype_of(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf: return Dtype::kHalf;
+    case at::kBFloat16: return Dtype::kBFloat16;
+    case at::kFloat: return Dtype::kFloat;
+    case at::kDouble: return Dtype::kDouble;
+    default:
+      TORCH_CHECK_TYPE(false, "SyncBN takes float16, bfloat16, float32 or float64, not ",
+                       tensor.scalar_type(), ". Convert the tensor with .float().");
+  }
+}
+
+inline void* pointer(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr() : nullptr;
+}
+inline double* doubles(const Tensor& row) {
+  return row.defined() ? row.data_ptr<double>() : nullptr;
+}
+
+inline void check_device(const Tensor& tensor, const Tensor& x, const char* name) {
+  TORCH_CHECK_VALUE(tensor.device() == x.device(), "SyncBN's ", name, " is on ", tensor.device(),
+                    " but its input is on ", x.device(), ". Move both to one device.");
+}
+
+inline PerChannel per_channel(const Tensor& values, const Tensor& x, int64_t channels,
+                              const char* name) {
+  if (!values.defined()) return {};
+  check_device(values, x, name);
+  TORCH_CHECK_VALUE(values.numel() == channels && values.is_contiguous(), "SyncBN's ", name,
+                    " must be contiguous, with one value for each of the input's ", channels,
+                    " channels. It has shape ", values.sizes(), " and strides ", values.strides());
+  return {values.data_ptr(), dtype_of(values)};
+}
+
+inline Layer layer_of(const Settings& settings, const Tensor& x, int64_t channels) {
+  return {per_channel(settings.weight, x, channels, "weight"),
+          per_channel(settings.bias, x, channels, "bias"), settings.eps, settings.activation,
+          per_channel(settings.slopes, x, channels, "PReLU weight")};
+}
+
+// These skip the dispatcher, which would take longer than the allocation.
+inline Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, const Tensor& x) {
+  return at::detail::empty_cuda(sizes, dtype, x.device(), std::nullopt);
+}
+
+inline Tensor allocate_like(const Tensor& x) {
+  if (!x.defined()) return {};
+  return at::detail::empty_strided_cuda(x.sizes(), x.strides(), x.scalar_type(), x.device());
+}
+
+// `other` with the dtype and strides of the dense x.
+inline Tensor matching(const Tensor& other, const Tensor& x, const char* name) {
+  if (!other.defined()) return other;
+  check_device(other, x, name);
+  bool same = other.scalar_type() == x.scalar_type() && other.sizes() == x.sizes();
+  for (int64_t d = 0; same && d < x.dim(); ++d) {
+    same = x.size(d) == 1 || other.stride(d) == x.stride(d);
+  }
+  return same ? other : allocate_like(x).copy_(other);
+}
+
+// Work on one device's current stream, for a layer of `channels`.
+class Launcher {
+ public:
+  // Gathers `rows`, of which this rank's is filled, merges them, and updates the buffers.
+  Tensor share_moments(const Tensor& rows, const Buffers& buffers, Exchange* exchange);
+  // Sums `sums` over the ranks. Then `launch(receipt)` must sign the receipt, if there is one.
+  template <typename Launch>
+  void share_sums(const Tensor& sums, Exchange* exchange, Launch launch) {
+    if (exchange) exchange->all_reduce(doubles(sums), row_length(), stream_);
+    with_receipt(exchange, launch);
+  }
+  void sign(int* receipt) const;
+
+ protected:
+  Launcher(const Tensor& x, int64_t channels);
+
+  int64_t row_length() const { return 1 + 2 * channels_; }
+  // `batches_before` must outlive the launch.
+  Running running_of(const Buffers& buffers, const Tensor& x, Tensor& batches_before) const;
+  Residual residual_of(const Addend& addend, const Tensor& values) const;
+
+  // A captured collective gets no receipt: capture_step watches whole replays.
+  template <typename Launch>
+  void with_receipt(Exchange* exchange, Launch launch) {
+    int* receipt = exchange && !capturing_ ? exchange->blank_receipt() : nullptr;
+    launch(receipt);
+    if (receipt) exchange->await(receipt);
+  }
+
+  const c10::cuda::CUDAGuard guard_;
+  const cudaStream_t stream_;
+  const bool capturing_;
+  const int64_t channels_;
+  int multiprocessors_;
+};
+
+}  // namespace trainops::batchnorm

@@ -1,0 +1,106 @@
+#include "merge.cuh"
+#include "reduce.cuh"
+
+namespace trainops::batchnorm {
+namespace {
+
+// Chan's rule for two (mean, M2, count).
+struct MergeMoments {
+  template <typename A>
+  __device__ Partial<A> operator()(Partial<A> a, Partial<A> b) const {
+    const A weight = a.weight + b.weight;
+    const A share = a.weight > 0 ? ratio(b.weight, weight) : 1;
+    const A delta = b.first - a.first;
+    return {a.first + delta * share, a.second + b.second + delta * share * a.weight * delta,
+            weight};
+  }
+};
+
+template <typename T, int V, Family kFamily>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    collect_moments_kernel(const Tiling t, const Activation activation, const T* x,
+                           Workspace workspace, double* moments) {
+  using A = Wide<T>;
+  Walk<V, false> walk(t);
+  // A thread sums deviations from its own first value, and means are merged as offsets from the
+  // channel's first value. So the size of the mean never enters an fp32 sum.
+  __shared__ A origins[kMostTileChannels];
+  const int64_t own = walk.own_channel();
+  const Shape<kFamily, A> shape(activation);
+  A origin = own >= 0 && t.count > 0 ? widen(x[own * t.inner]) : 0;
+  with_curve<kFamily>(activation.curve, [&](auto curve) { origin = shape.input(curve, origin); });
+  A pivot[V] = {}, sum[V] = {}, squares[V] = {};
+  walk.template run<loads_in_flight<kFamily, V>()>(
+      [&](int64_t at) { return fetch<T, V>(x, at); }, [] {},
+      [&](int64_t, const Fetched<T, V>& values, bool is_first) {
+        with_curve<kFamily>(activation.curve, [&](auto curve) {
+#pragma unroll
+          for (int lane = 0; lane < V; ++lane) {
+            const A value = shape.input(curve, values[lane]);
+            if (is_first) pivot[lane] = value;
+            const A deviation = value - pivot[lane];
+            sum[lane] += deviation;
+            squares[lane] += deviation * deviation;
+          }
+        });
+      });
+
+  if (threadIdx.x < kMostTileChannels) origins[threadIdx.x] = origin;
+  __syncthreads();
+  Pair<A> lanes[V];
+  const A per_value = 1 / A(walk.length);
+  walk.for_lanes([&](int lane, int channel) {
+    const A mean = sum[lane] * per_value, m2 = squares[lane] - sum[lane] * mean;
+    lanes[lane] = {pivot[lane] - origins[channel] + mean, m2 < 0 ? 0 : m2};
+  });
+  reduce<MergeMoments>(walk, lanes, workspace, [&](int64_t channel, Partial<A> total) {
+    write_entry(moments, t.channels, channel,
+                {double(t.count), double(origin) + total.first, total.second});
+  });
+}
+
+constexpr int kMergeChannels = 16, kMergeRuns = 32;
+
+__global__ void __launch_bounds__(kMergeChannels* kMergeRuns)
+    merge_moments_kernel(const double* rows, int ranks, int64_t channels, const Running running,
+                         double* moments, int* receipt) {
+  __shared__ Entry runs[kMergeRuns][kMergeChannels];
+  const int64_t channel = int64_t(blockIdx.x) * kMergeChannels + threadIdx.x;
+  const int run = threadIdx.y, count = blockDim.y;
+  sign(receipt);
+  if (channel < channels) {
+    runs[run][threadIdx.x] =
+        merge_ranks(rows, run * ranks / count, (run + 1) * ranks / count, channels, channel);
+  }
+  __syncthreads();
+  if (channel < channels && run == 0) {
+    const Entry total = merge_in_order(0, count, [&](int i) { return runs[i][threadIdx.x]; });
+    write_entry(moments, channels, channel, total);
+    update_running(running, channel, total);
+  }
+}
+
+}  // namespace
+
+void collect_moments(const Problem& problem, const Activation& activation, const void* x,
+                     Workspace workspace, double* moments) {
+  const Tiling t = plan(problem, kReduction);
+  dispatch(problem.dtype, t.width, [&](auto element, auto width) {
+    using T = decltype(element);
+    constexpr int V = decltype(width)::value;
+    const auto kernel = activation.comes_first ? collect_moments_kernel<T, V, Family::kFirst>
+                                               : collect_moments_kernel<T, V, Family::kLinear>;
+    kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, activation, static_cast<const T*>(x),
+                                                      workspace, moments);
+  });
+}
+
+void merge_moments(const double* rows, int ranks, int64_t channels, const Running& running,
+                   double* moments, int* receipt, cudaStream_t stream) {
+  // Few ranks are merged in one run, as in transform, so that both give the same bits.
+  const dim3 block(kMergeChannels, ranks > kMostRanksMergedInline ? kMergeRuns : 1);
+  merge_moments_kernel<<<divide_up(channels, kMergeChannels), block, 0, stream>>>(
+      rows, ranks, channels, running, moments, receipt);
+}
+
+}  // namespace trainops::batchnorm
