@@ -21,5 +21,8 @@ def test_importing_starts_no_cuda_and_loads_nothing_optional(package):
         "timm",
         "torchvision",
         "sklearn",
+        "lightning",
+        "accelerate",
+        "transformers",
     }
     assert package in loaded and not loaded & optional

@@ -11,16 +11,21 @@ from .batchnorm import (
 )
 from .head._classifier import ShardedClassifier
 from .head._margins import ArcFace, CosFace, CosineClassifier
+from .head.shards._holders import mark_sharded
+from .loss._linear import sharded_linear
 from .loss._model_parallel import ModelParallelCrossEntropy
 from .loss._sharded import ShardedCrossEntropyLoss, class_range, sharded_cross_entropy
-from .training._checkpoint import load_checkpoint, save_checkpoint
 from .training._clipping import clip_grad_norm_
 from .training._ddp import exclude_from_ddp
 from .training._sparse_sgd import SparseSGD
+from .training._whole import whole_state_dict
 from .training.capture._director import CaptureError, CaptureStats
 from .training.capture._interludes import uncaptured
 from .training.capture._module import capture_module
 from .training.capture._step import capture_step
+from .training.checkpoints._foreign import load_classes
+from .training.checkpoints._load import load_checkpoint
+from .training.checkpoints._save import save_checkpoint
 
 __all__ = [
     "ArcFace",
@@ -43,11 +48,15 @@ __all__ = [
     "functional",
     "fused_layers",
     "load_checkpoint",
+    "load_classes",
+    "mark_sharded",
     "recompute_statistics",
     "revert_sync_batchnorm",
     "save_checkpoint",
     "sharded_cross_entropy",
+    "sharded_linear",
     "uncaptured",
+    "whole_state_dict",
 ]
 
 

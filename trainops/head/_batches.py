@@ -1,16 +1,13 @@
 """Joins the ranks' batches, which may differ in size, and hands gradients back to their owners."""
 
-import functools
-from contextlib import nullcontext
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..runtime import _groups
+from ..runtime import _groups, _hosts
 
 # torch 2.11 has only the older name, and later releases warn about it.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or getattr(
@@ -36,11 +33,7 @@ class Batches:
             return cls(None, rows, rows)
         if limit is not None:
             return cls(group, rows, limit)
-        # On a stream of its own, the host waits for the sizes and not for the backbone.
-        with torch.cuda.stream(_side_stream(own.device)) if own.is_cuda else nullcontext():
-            largest = torch.tensor([rows], device=own.device)
-            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-            return cls(group, rows, int(largest))
+        return cls(group, rows, _hosts.largest(rows, group, own.device))
 
     def join(self, own: Tensor, padding: int = 0) -> Tensor:
         if self.group is None:
@@ -53,16 +46,19 @@ class Batches:
         first = 0 if self.group is None else self.group.rank() * self.slots
         return slice(first, first + self.rows)
 
-    def return_gradient(self, joined: Tensor) -> Tensor:
-        """This rank's rows of the sum over ranks, times the world size that DDP divides by."""
+    @property
+    def ranks(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    def own_sums(self, joined: Tensor) -> Tensor:
+        """This rank's rows of the sum over ranks."""
         if self.group is None:
             return joined
         assert _reduce_scatter is not None
         own = joined.new_empty((self.slots, joined.shape[1]))
         _reduce_scatter(own, joined, group=self.group)
-        return own[: self.rows].mul_(self.group.size())
+        return own[: self.rows]
 
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
+    def return_gradient(self, joined: Tensor) -> Tensor:
+        """The same, times the world size that DDP divides by."""
+        return joined if self.group is None else self.own_sums(joined).mul_(self.ranks)

@@ -1,5 +1,6 @@
 """A shard's logits, one chunk of classes at a time."""
 
+import functools
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -88,7 +89,15 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> 
     """Writes or adds left @ right to `out`, which may be wider, with no pass to convert it."""
     if left.dtype == out.dtype:
         out.addmm_(left, right, beta=int(add))
-    elif left.is_cuda and left.itemsize == 2 and out.dtype == torch.float32 and left.numel():
+    elif out.dtype == torch.float32 and left.numel() and _widens(left.device, left.dtype):
         torch.addmm(out, left, right, beta=int(add), out_dtype=out.dtype, out=out)
     else:
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(add))
+
+
+@functools.cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch has a product from `dtype` straight into float32."""
+    if device.type != "cuda" or dtype.itemsize != 2:
+        return False
+    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,10 +1,10 @@
 """The last layer and its loss, with the classes split between ranks."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -13,19 +13,21 @@ from ..loss import _stages
 from ..loss._sharded import as_labels, as_rows, check_floats, check_options, class_range
 from ..runtime import _groups
 from ..runtime import _torch_private as private
+from ..runtime._callers import callers
 from ..runtime._groups import position, stack_ranks
 from ._batches import Batches
 from ._chunks import Projection
+from ._embedding import Lookup
+from ._initial import initialise
 from ._linear_loss import LinearLoss, Step
 from ._margins import CosineClassifier, Margin
 from ._sampling import sample_classes, take_rows
-from ._shard import Shard, unwrap
+from .shards._holders import HoldsClasses, show_shards, take_own_rows
+from .shards._split import Split
+from .shards._watch import keep_watching, watch
 
-# Initial weights are drawn in blocks of about this many values, each from its own seed.
-_BLOCK_ELEMENTS = 1 << 22
 
-
-class ShardedClassifier(nn.Module, _groups.HasGroup):
+class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     """A linear or cosine classifier and its cross-entropy. Each rank holds `classes` of it.
 
     Keep it out of DistributedDataParallel. Every rank must call `forward`, `topk` and `gather`.
@@ -39,9 +41,12 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
             them in backward.
         max_batch_size: pads every rank's batch to this size. The ranks then need not exchange
             their sizes, which is the host's one wait in a step.
+        init: fills a block of the weight's rows in place, as `nn.init.normal_` does.
+        weight: a parameter of yours with a row for each of this rank's classes, to use as it is.
     """
 
     _version = 1  # of the state dict
+    init: Callable[[Tensor], object] | None = None
 
     def __init__(
         self,
@@ -57,6 +62,8 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
+        init: Callable[[Tensor], object] | None = None,
+        weight: nn.Parameter | None = None,
         process_group: ProcessGroup | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -90,36 +97,31 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
         self.z_loss = z_loss
         self.process_group = process_group
         self.classes = class_range(num_classes, *position(self._group.resolve()))
-        weight = torch.empty(len(self.classes), in_features, device=device, dtype=dtype)
-        self.weight = nn.Parameter(weight)
+        self.init = init
+        shape = len(self.classes), in_features
+        if weight is None:
+            self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        else:
+            _check_tied(weight, shape, init)
+            self.weight = weight
         self.bias: nn.Parameter | None
         self.register_parameter(
-            "bias", nn.Parameter(weight.new_empty(len(weight))) if bias else None
+            "bias", nn.Parameter(self.weight.new_zeros(shape[0])) if bias else None
         )
-        self.reset_parameters()
+        if weight is None:
+            self.reset_parameters()
+        watch(self, self._split(), self._sharded_names())
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """nn.Linear's distribution. One `torch.manual_seed` gives one head, however it is split."""
-        if self.weight.is_meta:
-            return
-        seed = int(torch.randint(1 << 62, (), device="cpu"))
-        generator, bound = torch.Generator(self.weight.device), self.in_features**-0.5
-        step = math.ceil(_BLOCK_ELEMENTS / self.in_features)
-        start, stop = self.classes.start, self.classes.stop
-        for first in range(start - start % step, stop, step):
-            generator.manual_seed(seed + first)
-            low, high = max(first, start), min(first + step, stop)
-            for parameter in self.parameters():
-                shape = (min(step, self.num_classes - first), *parameter.shape[1:])
-                block = parameter.new_empty(shape).uniform_(-bound, bound, generator=generator)
-                parameter[low - start : high - start] = block[low - first : high - first]
+        """Applies `init`. One `torch.manual_seed` gives one head, however it is split."""
+        initialise(self.weight, self.bias, self._split(), self.in_features, self.init)
 
     @torch.compiler.disable
     def forward(self, features: Tensor, target: Tensor) -> Tensor:
         """The mean loss over all ranks, from this rank's (..., in_features) and (...) labels."""
         self._refuse_ddp()
         rows, dtype, batches = self._prepare(features)
+        keep_watching(self, self.weight, self._split, self._sharded_names)
         labels = batches.join(as_labels(target, features, "features"), self.ignore_index)
         columns = labels - self.classes.start
         weight: Tensor = self.weight
@@ -142,6 +144,15 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
             z_loss=self.z_loss,
         )
         return LinearLoss.apply(rows, weight, bias, step)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """The weight's rows for this rank's (...) tokens: an embedding that is tied to the head."""
+        if tokens.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"tokens must be int32 or int64, not {tokens.dtype}.")
+        own = tokens.reshape(-1).long()
+        batches = Batches.agree(own, self._split().group(), self.max_batch_size)
+        rows = Lookup.apply(self.weight, own, batches, self.classes.start, self.num_classes)
+        return rows.view(*tokens.shape, rows.shape[1])
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -172,8 +183,6 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
 
         With `device="cpu"`, a GPU holds just one more shard at a time.
         """
-        group = self._checked_group()
-        rank, size = position(group)
         shape, dtype = (self.in_features, self.num_classes), self.weight.dtype
         whole: nn.Linear | CosineClassifier
         if self.margin is None:
@@ -182,12 +191,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
             whole = CosineClassifier(*shape, self.margin.scale, device="meta", dtype=dtype)
         whole.to_empty(device=self.weight.device if device is None else device)
         for name, own in self.named_parameters():
-            for source in range(min(size, self.num_classes)):
-                classes = class_range(self.num_classes, source, size)
-                shard = own if source == rank else own.new_empty((len(classes), *own.shape[1:]))
-                if group is not None:
-                    dist.broadcast(shard.detach(), group=group, group_src=source)
-                whole.get_parameter(name)[classes.start : classes.stop] = shard
+            self._split().gather(own, whole.get_parameter(name))
         return whole.eval()
 
     def extra_repr(self) -> str:
@@ -217,18 +221,23 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
             )
         _stages.load_kernels(features)
         rows = as_rows(features)
-        return rows, dtype, Batches.agree(rows, self._checked_group(), self.max_batch_size)
+        return rows, dtype, Batches.agree(rows, self._split().group(), self.max_batch_size)
 
-    def _checked_group(self) -> ProcessGroup | None:
-        group = self._group.resolve()
-        rank, size = position(group)
-        if self.classes != (expected := class_range(self.num_classes, rank, size)):
-            raise RuntimeError(
-                f"this head holds classes {self.classes}, but rank {rank} of {size} needs "
-                f"{expected}. Create it after init_process_group, and use load_checkpoint to "
-                "change the number of ranks."
-            )
-        return group
+    def _split(self) -> Split:
+        return Split(self.classes, self.num_classes, self._group)
+
+    def _sharded_names(self) -> tuple[str, ...]:
+        return ("weight",) if self.bias is None else ("weight", "bias")
+
+    def _take_own_classes(self) -> None:
+        """Splits a head that was made before the process group. Its parameters stay the same."""
+        if len(self.classes) == self.num_classes:
+            self.classes = class_range(self.num_classes, *position(self._group.resolve()))
+            for parameter in self.parameters():
+                if len(parameter) != len(self.classes):
+                    parameter.grad = None
+                    parameter.data = self._split().own_rows(parameter.data).clone()
+            watch(self, self._split(), self._sharded_names())
 
     def _refuse_ddp(self) -> None:
         managed = private.parameters_of_running_ddp()
@@ -238,39 +247,42 @@ class ShardedClassifier(nn.Module, _groups.HasGroup):
                 "Wrap only the backbone, or call trainops.exclude_from_ddp(model) before wrapping."
             )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and hasattr(value, "device_mesh") and not self._split().is_whole:
+            raise TypeError(
+                "FSDP would mix the rows of different classes. Shard only the backbone, or call "
+                "fully_shard(model, ignored_params=set(head.parameters()))."
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if any(name == "torch.serialization" for name, _ in callers()):  # a copy is no save
+            self._split().note_save(self.weight.device)
+        return super().__getstate__()
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        private.state_dict_metadata(destination, prefix)["classes"] = self._extent()
-        if not keep_vars:
-            for name, parameter in self.named_parameters():
-                shard = Shard.of(parameter.detach(), self.classes.start, self.num_classes)
-                destination[prefix + name] = shard
+        show_shards(self, destination, prefix, private.state_dict_metadata(destination, prefix))
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        """Takes this rank's own shard, or its rows of a whole classifier."""
         if local_metadata.get("version", 1) > self._version:
             raise ValueError("this head was saved by a newer trainops. Upgrade to load it.")
-        for key in state_dict.keys() & {prefix + name for name, _ in self.named_parameters()}:
-            value = state_dict[key]
-            state_dict[key] = rows = unwrap(value)
-            if isinstance(value, Shard):
-                saved = (value.class_start, value.class_start + len(rows), len(value))
-            else:
-                saved = tuple(local_metadata.get("classes", self._extent()))
-            if saved[2] == self.num_classes == len(rows):
-                state_dict[key] = rows[self.classes.start : self.classes.stop]
-            elif saved != self._extent():
-                raise ValueError(
-                    f"{key} holds classes {range(*saved[:2])} of {saved[2]}, but this rank needs "
-                    f"{self.classes} of {self.num_classes}. A state dict has one rank's classes: "
-                    "use trainops.save_checkpoint and load_checkpoint to move between ranks."
-                )
+        take_own_rows(self, state_dict, prefix, local_metadata)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
-    def _extent(self) -> tuple[int, int, int]:
-        return self.classes.start, self.classes.stop, self.num_classes
+
+def _check_tied(weight: nn.Parameter, shape: tuple[int, int], init: object) -> None:
+    if not isinstance(weight, nn.Parameter):
+        raise TypeError(f"weight must be an nn.Parameter, not a {type(weight).__name__}.")
+    if weight.shape != shape:
+        raise ValueError(
+            f"weight must have a row for each of this rank's classes, {shape}, but is "
+            f"{tuple(weight.shape)}. See class_range; to copy a whole weight, use load_classes."
+        )
+    if init is not None:
+        raise ValueError("a weight of yours is used as it is. Leave out init.")
 
 
 def _best(k: int, scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:

@@ -92,10 +92,18 @@ class LinearLoss(torch.autograd.Function):
                 d_bias[chunk] = logits.sum(0, dtype=sums)
             del logits, factors
 
+        if step.dtype == torch.float16 and d_weight is not None and step.batches.ranks > 1:
+            _share_overflow(d_weight, d_weight if d_joined is None else d_joined, step.batches)
         d_features = None if d_joined is None else step.batches.return_gradient(d_joined)
         if d_features is not None and step.margin is not None:
             unit_rows_backward(d_features.mul_(step.margin.scale), features.to(sums))
         return d_features, d_weight, d_bias, None
+
+
+def _share_overflow(d_weight: Tensor, witness: Tensor, batches: Batches) -> None:
+    """Puts a NaN in every shard if one overflowed: a gradient scaler looks only at its own."""
+    zero_or_nan = witness.sum(dtype=wide(witness.dtype)).mul_(0)
+    d_weight[:1, :1].add_(stack_ranks(zero_or_nan, batches.group).sum())
 
 
 def _apply_margin(

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from ..runtime import _groups
 from ..runtime._dtypes import wide
 from ..runtime._groups import position, stack_ranks
-from . import _stages
+from . import _dtensor, _stages
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -32,7 +32,7 @@ def _bounds(num_classes: int, rank: int, world_size: int) -> tuple[int, int]:
 def sharded_cross_entropy(
     logits: Tensor,
     target: Tensor,
-    num_classes: int,
+    num_classes: int | None = None,
     *,
     process_group: ProcessGroup | None = None,
     class_start: int | None = None,
@@ -46,9 +46,9 @@ def sharded_cross_entropy(
     """`F.cross_entropy` over the classes of all ranks. Every rank gets the same loss.
 
     Args:
-        logits: (..., this rank's classes).
+        logits: (..., this rank's classes), or a DTensor that is sharded by class.
         target: (...) indices among all classes, the same on every rank.
-        num_classes: the classes of all ranks together.
+        num_classes: the classes of all ranks together. A DTensor knows them.
         class_start: this rank's first class, if the split is not that of `class_range`.
         weight: (num_classes,), the same on every rank.
         z_loss: adds z_loss * logsumexp(row) ** 2 to each row's loss, times its label's weight.
@@ -57,7 +57,17 @@ def sharded_cross_entropy(
     The loss is float32, or float64 for float64 logits. Where every label is ignored, the mean
     and its gradient are 0.
     """
-    group = _groups.resolve(process_group)
+    if hasattr(logits, "device_mesh"):
+        if process_group is not None or class_start is not None:
+            raise ValueError(
+                "a DTensor has its own split. Leave out process_group and class_start."
+            )
+        logits, num_classes, class_start, group = _dtensor.local_logits(logits, num_classes)
+        target, weight = _dtensor.whole(target), _dtensor.whole(weight)
+    elif num_classes is None:
+        raise TypeError("num_classes is needed, unless the logits are a DTensor.")
+    else:
+        group = _groups.resolve(process_group)
     check_options(num_classes, label_smoothing, z_loss, reduction)
     check_floats("logits", logits)
     labels = as_labels(target, logits, "logits")

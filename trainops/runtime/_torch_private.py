@@ -267,6 +267,11 @@ def no_torch_function() -> Any:
     return torch._C._disabled_torch_function_impl
 
 
+def plain_tensor_functions() -> Any:
+    """A context in which no subclass's `__torch_function__` runs."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def to_copy_op() -> Any:
     return torch.ops.aten._to_copy.default
 

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from ..runtime import _torch_private as private
+from ._optimizers import check_options
 
 
 class SparseSGD(torch.optim.Optimizer):
@@ -18,6 +19,8 @@ class SparseSGD(torch.optim.Optimizer):
     gradients the two are the same, so one optimiser serves the backbone and the head.
     """
 
+    _state_names = frozenset({"momentum_buffer"})
+
     def __init__(
         self, params: ParamsT, lr: float, momentum: float = 0.0, weight_decay: float = 0.0
     ) -> None:
@@ -26,6 +29,10 @@ class SparseSGD(torch.optim.Optimizer):
             if not value >= 0:
                 raise ValueError(f"{name} must be 0 or more, not {value}.")
         super().__init__(params, defaults)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_options(self, state_dict["param_groups"], state_dict["state"].values())
+        super().load_state_dict(state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()

@@ -4,10 +4,18 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
 
 from tests.trainops.loss.reference import place
 
-MANUAL = Path(__file__).parents[3] / "docs" / "sharded-classifier.md"
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+def run_page(page, names):
+    """Yields after each example."""
+    for example in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+        exec(example, names)
+        yield names["loss"]
 
 
 def run_examples(folder):
@@ -29,14 +37,31 @@ def run_examples(folder):
         "onehot_parts": [part.to_sparse() for part in F.one_hot(tokens[0], 9).chunk(2, 1)],
         "logit_parts": (hidden[0] @ vocabulary.T).chunk(2, 1),
     }
-    losses = []
-    for example in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL):
-        exec(example, names)
-        losses.append(names["loss"])
-    assert names["epoch"] == 3 and names["classes"].shape == (2 + rank, 5)
+    losses = list(run_page("sharded-classifier.md", names))
+    assert names["classes"].shape == (2 + rank, 5)
     logits = hidden @ vocabulary.T
     torch.testing.assert_close(losses[-2], F.cross_entropy(logits.mT, tokens, label_smoothing=0.1))
     torch.testing.assert_close(losses[-1], F.cross_entropy(logits[0], tokens[0]))
+
+    trained, names["new_backbone"] = names["head"].gather().weight, torch.nn.Linear(4, 512)
+    torch.manual_seed(0)  # the ranks have drawn batches of different sizes
+    names["linear"] = torch.nn.Linear(512, 9, bias=False)
+    list(run_page("checkpoints.md", names))
+    assert names["epoch"] == 3 and torch.equal(names["state"]["head.weight"], trained)
+    assert torch.equal(names["new_backbone"].weight, names["backbone"].weight)
+    assert torch.equal(names["new_head"].gather().weight[[0, 2]], trained[[7, 4]])
+    assert torch.equal(names["classifier"].weight, names["linear"].weight)
+
+    names["trunk"] = torch.nn.Identity()
+    names["mesh"] = init_device_mesh("cpu", (world_size,))
+    tied, parallel, _ = run_page("language-models.md", names)
+    table = names["head"].gather().weight
+    torch.testing.assert_close(
+        tied, F.cross_entropy((table[tokens[:, :-1]] @ table.T).mT, tokens[:, 1:])
+    )
+    logits = hidden @ names["output"].weight.full_tensor().T
+    torch.testing.assert_close(parallel, F.cross_entropy(logits.mT, tokens))
+    assert names["centres"].state_dict()["weight"].shape == (9, 4)
 
 
 @pytest.mark.slow

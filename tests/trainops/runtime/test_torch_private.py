@@ -70,6 +70,13 @@ def test_batch_norm_base():
     assert all(issubclass(c, private.BatchNorm) for c in (nn.BatchNorm2d, nn.SyncBatchNorm))
 
 
+def test_plain_tensor_functions():
+    tensor = torch.ones(1).as_subclass(type("Subclass", (torch.Tensor,), {}))
+    with private.plain_tensor_functions():
+        inside = tensor + 1
+    assert type(inside) is torch.Tensor and type(tensor + 1) is type(tensor)
+
+
 def test_pytree():
     assert private.pytree.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
 

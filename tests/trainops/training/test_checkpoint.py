@@ -177,6 +177,7 @@ def failing_save(directory):
 def test_a_failed_save_raises_on_every_rank_and_leaves_the_last_one(ranks, tmp_path):
     train("cpu", range(2), save=tmp_path)
     ranks(2).run(failing_save, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
     assert train("cpu", range(2, 4), load=tmp_path) == train("cpu", range(4))
 
 

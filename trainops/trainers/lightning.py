@@ -1,0 +1,64 @@
+"""`Trainer(strategy=ShardedHeadStrategy())`, in place of "ddp"."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.optim import Optimizer
+
+from ..head.shards._holders import splits_of
+from ..training._clipping import clip_parameters
+from ..training._optimizers import parameters_of
+from ..training._whole import own_optimizer_state, whole_states
+from ._adopt import adopt
+
+__all__ = ["ShardedHeadStrategy"]
+
+
+class ShardedHeadStrategy(DDPStrategy):
+    """DDP that leaves heads alone, clips by the norm of all classes, and saves them all."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("start_method", "popen") != "popen":
+            raise ValueError(
+                "with this start_method, Lightning hands back only the first rank's classes. "
+                "Leave it out, and run the training as a script."
+            )
+        super().__init__(*args, **kwargs)
+
+    @property
+    def _module(self) -> nn.Module:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def setup(self, trainer: Trainer) -> None:
+        if adopt(self._module):
+            # On the instance, since the plugin's class depends on the precision.
+            self.precision_plugin.clip_grad_by_norm = self._clip  # type: ignore[method-assign]
+        super().setup(trainer)
+
+    def _clip(self, optimizer: Optimizer, clip_val: float) -> None:
+        clip_parameters(parameters_of(optimizer), splits_of(self._module), clip_val, 2.0)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with whole_states([self._module], (), "save_checkpoint", keep=self.is_global_zero):
+            return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if isinstance(optimizer, LightningOptimizer):
+            optimizer = optimizer.optimizer
+        if splits_of(self._module).keys().isdisjoint(parameters_of(optimizer)):
+            return super().optimizer_state(optimizer)
+        with whole_states(
+            [self._module], [optimizer], "save_checkpoint", keep=self.is_global_zero, weights=False
+        ):
+            return super().optimizer_state(optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        splits = splits_of(self._module)
+        pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+        states = [own_optimizer_state(optimizer, saved, splits) for optimizer, saved in pairs]
+        super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})

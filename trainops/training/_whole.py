@@ -1,0 +1,83 @@
+"""State dicts that hold all classes, for code that writes one file on one rank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..head.shards._holders import splits_of
+from ..head.shards._shard import unwrap
+from ..head.shards._split import Split
+from ..runtime import _torch_private as private
+from ..runtime._hosts import require_all_ranks
+from ._optimizers import with_sharded_state
+
+
+def whole_state_dict(model: nn.Module) -> dict[str, Any]:
+    """`model.state_dict()` with the classes of all ranks, as plain tensors on the CPU.
+
+    Call it on every rank. Any rank can then save it, and any number of ranks load it.
+    """
+    with whole_states([model], (), "whole_state_dict", keep=True):
+        return model.state_dict()
+
+
+@contextmanager
+def whole_states(
+    models: Sequence[nn.Module],
+    optimizers: Sequence[Optimizer],
+    what: str,
+    *,
+    keep: bool,
+    weights: bool = True,
+) -> Iterator[None]:
+    """Every rank enters. Inside, `state_dict()` is whole on those that `keep`, with no exchange."""
+    splits = splits_of(nn.ModuleList(models))
+
+    def gather(own: Tensor, split: Split) -> Tensor:
+        if not split.is_shared():
+            return own
+        shape = (split.num_classes, *own.shape[1:])
+        whole = torch.empty(shape, dtype=own.dtype, device="cpu") if keep else None
+        split.gather(own, whole)
+        return own if whole is None else whole
+
+    for group in dict.fromkeys(split.group() for split in splits.values()):
+        require_all_ranks(group, what)
+    wholes = {t: gather(t.detach(), split) for t, split in splits.items() if weights}
+    states = [with_sharded_state(each, each.state_dict(), splits, gather) for each in optimizers]
+    with ExitStack() as hooks:
+        if keep:
+            for module in nn.ModuleList(models).modules():
+                own = private.own_parameters(module) | private.own_buffers(module)
+                if named := {n: wholes[t] for n, t in own.items() if t in wholes}:
+                    hooks.enter_context(module.register_state_dict_post_hook(_showing(named)))
+            for each, state in zip(optimizers, states, strict=True):
+                hooks.enter_context(each.register_state_dict_post_hook(lambda *_, s=state: s))  # type: ignore[misc]
+        yield
+
+
+def _showing(wholes: dict[str, Tensor]) -> Any:
+    def hook(_: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+        metadata.pop("classes", None)
+        shown = {id(unwrap(value)) for value in state.values()}
+        for name, whole in wholes.items():
+            if prefix + name in state:
+                # safetensors refuses a tied weight, and its loaders would miss a dropped one.
+                state[prefix + name] = whole.clone() if id(whole) in shown else whole
+
+    return hook
+
+
+def own_optimizer_state(
+    optimizer: Optimizer, saved: dict[str, Any], splits: dict[Tensor, Split]
+) -> dict[str, Any]:
+    """This rank's rows of a state dict that has all classes."""
+
+    def own(value: Tensor, split: Split) -> Tensor:
+        return value if len(value) == len(split.classes) else split.own_rows(value).clone()
+
+    return with_sharded_state(optimizer, saved, splits, own)
