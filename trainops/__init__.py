@@ -9,8 +9,9 @@ from .batchnorm import (
     recompute_statistics,
     revert_sync_batchnorm,
 )
+from .head._capped import CappedLinear
 from .head._classifier import ShardedClassifier
-from .head._margins import ArcFace, CosFace, CosineClassifier
+from .head._margins import AdaFace, ArcFace, CombinedMargin, CosFace, CosineClassifier
 from .head.shards._holders import mark_sharded
 from .loss._linear import sharded_linear
 from .loss._model_parallel import ModelParallelCrossEntropy
@@ -28,9 +29,12 @@ from .training.checkpoints._load import load_checkpoint
 from .training.checkpoints._save import save_checkpoint
 
 __all__ = [
+    "AdaFace",
     "ArcFace",
+    "CappedLinear",
     "CaptureError",
     "CaptureStats",
+    "CombinedMargin",
     "CosFace",
     "CosineClassifier",
     "ModelParallelCrossEntropy",

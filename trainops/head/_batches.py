@@ -26,7 +26,7 @@ class Batches:
     @classmethod
     def agree(cls, own: Tensor, group: ProcessGroup | None, limit: int | None) -> "Batches":
         """Makes room for the largest batch, or for `limit` rows without asking the other ranks."""
-        rows = len(own)
+        rows = own.shape[0]
         if limit is not None and rows > limit:
             raise ValueError(f"a batch of {rows} exceeds max_batch_size={limit}.")
         if group is None:

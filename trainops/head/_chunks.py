@@ -3,57 +3,58 @@
 import functools
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime._dtypes import wide
-from ._batches import Batches
-from ._margins import Margin
 from ._unit_rows import unit_rows
 
 # Matrix products are fastest on whole tiles. They take five times as long where the number of
 # classes is no multiple of 8, so a wide chunk leaves its ragged end to one of its own.
 _TILE = 256
-_ALIGNMENT = 8
+ALIGNMENT = 8
 _WIDE = 4 * _TILE
+
+
+class Block(NamedTuple):
+    logits: Tensor
+    factors: Tensor  # the weights that they are the product of
+    winners: Tensor | None  # the sub-centre that each logit came from
 
 
 @dataclass(frozen=True)
 class Projection:
     features: Tensor  # (rows, in_features), in the dtype of the products
-    weight: Tensor  # (classes, in_features), in the parameter's dtype
+    weight: Tensor  # (classes, sub_centres * in_features), in the parameter's dtype
     bias: Tensor | None
     normalise: bool
+    sub_centres: int
+    soft_cap: float | None
 
-    @classmethod
-    def of(
-        cls,
-        own_features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        margin: Margin | None,
-        dtype: torch.dtype,
-        batches: Batches,
-    ) -> "Projection":
-        """Of all ranks' features. Under a margin, they take the length of its scale."""
-        if margin is not None:
-            own_features = unit_rows(own_features, wide(dtype)).mul_(margin.scale)
-        return cls(batches.join(own_features.to(dtype)), weight, bias, margin is not None)
+    def centres(self, rows: Tensor) -> Tensor:
+        """Rows like the weight's, with each sub-centre in a row of its own."""
+        return rows if self.sub_centres == 1 else rows.reshape(-1, self.features.shape[1])
 
     def chunks(self, workspace_bytes: int | None) -> list[slice]:
         """Runs of classes that fit the workspace. The first is the widest."""
         classes, width = len(self.weight), self._chunk_width(workspace_bytes)
         starts = list(range(0, max(classes, 1), width))
         last = classes - starts[-1]
-        if last % _ALIGNMENT and last > _WIDE:
+        if last % ALIGNMENT and last > _WIDE:
             starts.append(classes - last % _TILE)
         return [slice(*bounds) for bounds in pairwise([*starts, classes])]
 
     def _chunk_width(self, workspace_bytes: int | None) -> int:
         (rows, in_features), dtype = self.features.shape, self.features.dtype
         copies_weight = self.normalise or self.weight.dtype != dtype
-        class_bytes = max(1, (rows + in_features * copies_weight) * dtype.itemsize)
+        class_bytes = self.sub_centres * (rows + in_features * copies_weight) * dtype.itemsize
+        if self.sub_centres > 1:  # the best of them, and which it is
+            class_bytes += rows * (dtype.itemsize + torch.int64.itemsize)
+        if self.soft_cap is not None:  # backward needs the logits beside their gradient
+            class_bytes += rows * dtype.itemsize
+        class_bytes = max(1, class_bytes)
         gradient_bytes = rows * in_features * wide(dtype).itemsize
         classes = len(self.weight)
         if workspace_bytes is None:
@@ -70,19 +71,27 @@ class Projection:
             width = max(workspace_bytes - gradient_bytes, workspace_bytes // 2) // class_bytes
         if width >= classes:
             return max(classes, 1)
-        return next((width // n * n for n in (_TILE, _ALIGNMENT) if width >= n), max(width, 1))
+        return next((width // n * n for n in (_TILE, ALIGNMENT) if width >= n), max(width, 1))
 
-    def logits(self, chunk: slice) -> tuple[Tensor, Tensor]:
-        """The logits of `chunk`, and the weights that they are the product of."""
-        dtype, weight = self.features.dtype, self.weight[chunk]
-        weight = unit_rows(weight, dtype) if self.normalise else weight.to(dtype)
+    def factors(self, chunk: slice) -> Tensor:
+        dtype, weight = self.features.dtype, self.centres(self.weight[chunk])
+        return unit_rows(weight, dtype) if self.normalise else weight.to(dtype)
+
+    def logits(self, chunk: slice, out: Tensor | None = None) -> Block:
+        features, factors = self.features, self.factors(chunk)
         # With `out`, autocast leaves the product alone, in forward as in backward.
-        logits = self.features.new_empty((len(self.features), len(weight)))
+        logits = features.new_empty((len(features), len(factors))) if out is None else out
         if self.bias is None:
-            torch.mm(self.features, weight.T, out=logits)
+            torch.mm(features, factors.T, out=logits)
         else:
-            torch.addmm(self.bias[chunk].to(dtype), self.features, weight.T, out=logits)
-        return logits, weight
+            torch.addmm(self.bias[chunk].to(features.dtype), features, factors.T, out=logits)
+        if self.soft_cap is not None:
+            logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
+        if self.sub_centres == 1:
+            return Block(logits, factors, None)
+        shape = len(features), len(factors) // self.sub_centres, self.sub_centres
+        logits, winners = logits.view(shape).max(2)
+        return Block(logits, factors, winners)
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> None:

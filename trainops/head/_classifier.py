@@ -10,17 +10,28 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ..loss import _stages
-from ..loss._sharded import as_labels, as_rows, check_floats, check_options, class_range
+from ..loss._sharded import (
+    as_class_weight,
+    as_labels,
+    as_rows,
+    as_weighted_labels,
+    check_floats,
+    check_options,
+    class_range,
+)
 from ..runtime import _groups
 from ..runtime import _torch_private as private
 from ..runtime._callers import callers
+from ..runtime._dtypes import wide
 from ..runtime._groups import position, stack_ranks
+from . import _checks, _norms
 from ._batches import Batches
+from ._capped import CappedLinear
 from ._chunks import Projection
 from ._embedding import Lookup
 from ._initial import initialise
-from ._linear_loss import LinearLoss, Step
-from ._margins import CosineClassifier, Margin
+from ._linear_loss import LinearLoss, Step, join_features
+from ._margins import AdaFace, CosineClassifier, Margin
 from ._sampling import sample_classes, take_rows
 from .shards._holders import HoldsClasses, show_shards, take_own_rows
 from .shards._split import Split
@@ -33,7 +44,11 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     Keep it out of DistributedDataParallel. Every rank must call `forward`, `topk` and `gather`.
 
     Args:
-        margin: `ArcFace` or `CosFace`; None for a plain linear layer.
+        margin: `ArcFace`, `CosFace`, `CombinedMargin` or `AdaFace`; None for a linear layer.
+        sub_centres: centres for each class, side by side in its row. The nearest counts.
+        soft_cap: logits become soft_cap * tanh(logit / soft_cap).
+        class_weight: (num_classes,), the same on every rank.
+        reduction: "mean" and "sum" cover all ranks; "none" gives this rank's rows.
         sample_rate: in training, the share of classes that a step uses. It always includes the
             batch's own classes.
         sparse_grad: gives the sampled classes a sparse gradient, for `SparseSGD` or `SparseAdam`.
@@ -47,6 +62,12 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
 
     _version = 1  # of the state dict
     init: Callable[[Tensor], object] | None = None
+    sub_centres = 1
+    soft_cap: float | None = None
+    reduction = "mean"
+    # Not a buffer, which DDP would broadcast in each step and from_pretrained would leave empty.
+    class_weight: Tensor | None = None
+    running_norm: Tensor  # AdaFace's mean and deviation
 
     def __init__(
         self,
@@ -55,6 +76,8 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         *,
         bias: bool = False,
         margin: Margin | None = None,
+        sub_centres: int = 1,
+        soft_cap: float | None = None,
         sample_rate: float = 1.0,
         sparse_grad: bool = False,
         max_workspace_bytes: int | None = None,
@@ -62,6 +85,8 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
+        class_weight: Tensor | None = None,
+        reduction: str = "mean",
         init: Callable[[Tensor], object] | None = None,
         weight: nn.Parameter | None = None,
         process_group: ProcessGroup | None = None,
@@ -69,22 +94,15 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_options(num_classes, label_smoothing, z_loss, "mean")
-        for name, size in [
-            ("in_features", in_features),
-            ("max_workspace_bytes", max_workspace_bytes),
-            ("max_batch_size", max_batch_size),
-        ]:
-            if size is not None and not (isinstance(size, int) and size > 0):
-                raise ValueError(f"{name} must be a positive integer, not {size!r}.")
-        if not isinstance(margin, Margin | None):
-            raise TypeError(f"margin must be ArcFace(...), CosFace(...) or None, not {margin!r}.")
-        if bias and margin is not None:
-            raise ValueError("a head with a margin compares angles, and takes no bias.")
-        if not 0 < sample_rate <= 1:
-            raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}.")
-        if sparse_grad and sample_rate == 1:
-            raise ValueError("sparse_grad needs a sample_rate below 1.")
+        check_options(num_classes, label_smoothing, z_loss, reduction)
+        _checks.check_sizes(
+            in_features=in_features,
+            sub_centres=sub_centres,
+            max_workspace_bytes=max_workspace_bytes,
+            max_batch_size=max_batch_size,
+        )
+        _checks.check_logits(margin, bias, sub_centres, soft_cap)
+        _checks.check_sampling(sample_rate, sparse_grad)
         self.in_features = in_features
         self.num_classes = num_classes
         self.margin = margin
@@ -95,19 +113,29 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         self.ignore_index = ignore_index
         self.label_smoothing = label_smoothing
         self.z_loss = z_loss
+        self.sub_centres = sub_centres
+        self.soft_cap = soft_cap
+        self.reduction = reduction
         self.process_group = process_group
         self.classes = class_range(num_classes, *position(self._group.resolve()))
         self.init = init
-        shape = len(self.classes), in_features
+        shape = len(self.classes), sub_centres * in_features
         if weight is None:
             self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         else:
-            _check_tied(weight, shape, init)
+            _checks.check_tied(weight, shape, init)
             self.weight = weight
         self.bias: nn.Parameter | None
         self.register_parameter(
             "bias", nn.Parameter(self.weight.new_zeros(shape[0])) if bias else None
         )
+        like = self.weight.new_empty(0, dtype=wide(self.weight.dtype))
+        if class_weight is not None:
+            class_weight = class_weight.detach().to(like.dtype if like.is_meta else like, copy=True)
+            as_class_weight(class_weight, num_classes, class_weight)
+        self.class_weight = class_weight
+        if isinstance(margin, AdaFace):
+            self.register_buffer("running_norm", like.new_tensor(_norms.FIRST))
         if weight is None:
             self.reset_parameters()
         watch(self, self._split(), self._sharded_names())
@@ -115,35 +143,130 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     def reset_parameters(self) -> None:
         """Applies `init`. One `torch.manual_seed` gives one head, however it is split."""
         initialise(self.weight, self.bias, self._split(), self.in_features, self.init)
+        if hasattr(self, "running_norm"):
+            self.running_norm.copy_(torch.tensor(_norms.FIRST, device="cpu"))
 
-    @torch.compiler.disable
-    def forward(self, features: Tensor, target: Tensor) -> Tensor:
-        """The mean loss over all ranks, from this rank's (..., in_features) and (...) labels."""
-        self._refuse_ddp()
+    def forward(
+        self,
+        features: Tensor,
+        target: Tensor,
+        target_weight: Tensor | None = None,
+        *,
+        margin_factor: Tensor | float | None = None,
+        return_accuracy: bool = False,
+    ) -> Any:
+        """The loss over all ranks, from this rank's (..., in_features) and (...) labels.
+
+        Args:
+            target_weight: with it, both are (..., k): k weighted labels a row.
+            margin_factor: multiplies the margin. One number, or (...) for each sample.
+            return_accuracy: returns (loss, the share of all ranks' labels with the top logit).
+        """
+        arguments = features, target, target_weight, margin_factor, return_accuracy
+        if torch.compiler.is_compiling() and not self._compiles(target):
+            return self._uncompiled_loss(*arguments)
+        return self._loss(*arguments)
+
+    def _compiles(self, target: Tensor) -> bool:
+        samples = self.training and self.sample_rate < 1
+        if samples and self.sparse_grad:
+            return False
+        may_count = samples and self.sample_rate * len(self.classes) < target.numel()
+        return self.max_batch_size is not None or not (may_count or self._group.resolve())
+
+    def _loss(
+        self,
+        features: Tensor,
+        target: Tensor,
+        target_weight: Tensor | None,
+        margin_factor: Tensor | float | None,
+        return_accuracy: bool,
+    ) -> Any:
+        if len(self.classes) < self.num_classes:
+            _refuse_ddp(id(self.weight))
         rows, dtype, batches = self._prepare(features)
-        keep_watching(self, self.weight, self._split, self._sharded_names)
-        labels = batches.join(as_labels(target, features, "features"), self.ignore_index)
+        if not torch.compiler.is_compiling():
+            keep_watching(self, self.weight, self._split, self._sharded_names)
+        labels, label_weights = self._join_labels(features, target, target_weight, batches)
         columns = labels - self.classes.start
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
-        if self.training and self.sample_rate < 1:
-            columns.masked_fill_(labels == self.ignore_index, -1)
-            drawn, columns = sample_classes(columns, len(self.classes), self.sample_rate)
+        class_weight, row_weight = self.class_weight, None
+        if class_weight is not None:
+            class_weight = as_class_weight(class_weight, self.num_classes, weight)
+            row_weight = self._split().own_rows(class_weight)
+        is_sampled = self.training and self.sample_rate < 1
+        if is_sampled or label_weights is not None:
+            columns = columns.masked_fill(labels == self.ignore_index, -1)
+        if is_sampled:
+            may_wait = self.max_batch_size is None
+            drawn, columns = sample_classes(columns, len(self.classes), self.sample_rate, may_wait)
             weight = take_rows(weight, drawn, self.sparse_grad)
             bias = None if bias is None else take_rows(bias, drawn, self.sparse_grad)
+            row_weight = None if row_weight is None else row_weight[drawn]
         step = Step(
             batches=batches,
-            target=labels,
+            labels=labels,
             columns=columns,
+            label_weights=label_weights,
             dtype=dtype,
             margin=self.margin,
+            margin_factor=self._join_factor(margin_factor, features, batches),
+            quality=self._quality(rows, labels, label_weights, batches),
+            sub_centres=self.sub_centres,
+            soft_cap=self.soft_cap,
             workspace_bytes=self.max_workspace_bytes,
             num_classes=self.num_classes,
+            class_weight=class_weight,
+            row_weight=row_weight,
+            is_sampled=is_sampled,
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,
             z_loss=self.z_loss,
+            reduction=self.reduction,
+            wants_accuracy=return_accuracy,
         )
-        return LinearLoss.apply(rows, weight, bias, step)
+        loss, accuracy = LinearLoss.apply(rows, weight, bias, step)
+        loss = loss.view(features.shape[:-1]) if self.reduction == "none" else loss
+        return (loss, accuracy) if return_accuracy else loss
+
+    _uncompiled_loss = torch.compiler.disable(
+        _loss,
+        reason="to compile, the head needs a max_batch_size on several ranks or with sampling, "
+        "and no sparse_grad.",
+    )
+
+    def _join_labels(
+        self, features: Tensor, target: Tensor, weights: Tensor | None, batches: Batches
+    ) -> tuple[Tensor, Tensor | None]:
+        if weights is None:
+            return batches.join(as_labels(target, features, "features"), self.ignore_index), None
+        labels, weights = as_weighted_labels(target, weights, features, "features")
+        weights = batches.join(weights.to(wide(self.weight.dtype))).T.contiguous()
+        return batches.join(labels, self.ignore_index).T.contiguous().view(-1), weights
+
+    def _join_factor(
+        self, factor: Tensor | float | None, features: Tensor, batches: Batches
+    ) -> Tensor | float:
+        if factor is None:
+            return 1.0
+        _checks.check_margin_factor(factor, self.margin, features)
+        if not isinstance(factor, Tensor):
+            return factor
+        factor = factor.detach().to(features.device, wide(self.weight.dtype))
+        return batches.join(factor.reshape(-1)) if factor.dim() else factor
+
+    def _quality(
+        self, rows: Tensor, labels: Tensor, label_weights: Tensor | None, batches: Batches
+    ) -> Tensor | None:
+        if not isinstance(self.margin, AdaFace):
+            return None
+        if not hasattr(self, "running_norm"):
+            raise ValueError("AdaFace needs running norms. Give it to the head's constructor.")
+        counted = labels != self.ignore_index
+        if label_weights is not None:
+            counted = counted.view(label_weights.shape).any(0)
+        return _norms.quality(self.margin, rows, counted, self.running_norm, batches, self.training)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The weight's rows for this rank's (...) tokens: an embedding that is tied to the head."""
@@ -161,7 +284,9 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k must be between 1 and {self.num_classes}, not {k}.")
         rows, dtype, batches = self._prepare(features)
-        projection = Projection.of(rows, self.weight, self.bias, self.margin, dtype, batches)
+        joined = join_features(rows, self.margin, dtype, batches)
+        options = self.margin is not None, self.sub_centres, self.soft_cap
+        projection = Projection(joined, self.weight, self.bias, *options)
         best = projection.features[:, :0], projection.features[:, :0].long()
         for chunk in projection.chunks(self.max_workspace_bytes):
             scores, columns = projection.logits(chunk)[0].topk(min(k, chunk.stop - chunk.start))
@@ -185,10 +310,14 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         """
         shape, dtype = (self.in_features, self.num_classes), self.weight.dtype
         whole: nn.Linear | CosineClassifier
-        if self.margin is None:
+        if self.soft_cap is not None:
+            whole = CappedLinear(*shape, self.soft_cap, self.bias is not None, "meta", dtype)
+        elif self.margin is None:
             whole = nn.Linear(*shape, bias=self.bias is not None, device="meta", dtype=dtype)
         else:
-            whole = CosineClassifier(*shape, self.margin.scale, device="meta", dtype=dtype)
+            whole = CosineClassifier(
+                *shape, self.margin.scale, sub_centres=self.sub_centres, device="meta", dtype=dtype
+            )
         whole.to_empty(device=self.weight.device if device is None else device)
         for name, own in self.named_parameters():
             self._split().gather(own, whole.get_parameter(name))
@@ -239,13 +368,14 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
                     parameter.data = self._split().own_rows(parameter.data).clone()
             watch(self, self._split(), self._sharded_names())
 
-    def _refuse_ddp(self) -> None:
-        managed = private.parameters_of_running_ddp()
-        if len(self.classes) < self.num_classes and any(p is self.weight for p in managed):
-            raise RuntimeError(
-                "DistributedDataParallel would average the gradients of different classes. "
-                "Wrap only the backbone, or call trainops.exclude_from_ddp(model) before wrapping."
-            )
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """These two follow the weight, but not into a half type, where an average stalls."""
+        before = {name: getattr(self, name, None) for name in ("class_weight", "running_norm")}
+        super()._apply(fn, recurse)
+        for name, tensor in before.items():
+            if tensor is not None and not tensor.is_meta and not self.weight.is_meta:
+                setattr(self, name, tensor.to(self.weight.device, wide(self.weight.dtype)))
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and hasattr(value, "device_mesh") and not self._split().is_whole:
@@ -273,16 +403,13 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
 
-def _check_tied(weight: nn.Parameter, shape: tuple[int, int], init: object) -> None:
-    if not isinstance(weight, nn.Parameter):
-        raise TypeError(f"weight must be an nn.Parameter, not a {type(weight).__name__}.")
-    if weight.shape != shape:
-        raise ValueError(
-            f"weight must have a row for each of this rank's classes, {shape}, but is "
-            f"{tuple(weight.shape)}. See class_range; to copy a whole weight, use load_classes."
+@torch.compiler.assume_constant_result
+def _refuse_ddp(weight_id: int) -> None:
+    if any(id(parameter) == weight_id for parameter in private.parameters_of_running_ddp()):
+        raise RuntimeError(
+            "DistributedDataParallel would average the gradients of different classes. "
+            "Wrap only the backbone, or call trainops.exclude_from_ddp(model) before wrapping."
         )
-    if init is not None:
-        raise ValueError("a weight of yours is used as it is. Leave out init.")
 
 
 def _best(k: int, scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:

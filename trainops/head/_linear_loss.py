@@ -7,29 +7,49 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..loss import _stages
+from ..loss import _mixed, _stages
+from ..loss._stages import CLASS_MASS, LOGIT_SUM, PEAK, SMOOTHING, TARGET_GRADIENT, TARGET_LOGIT
 from ..runtime._dtypes import wide
 from ..runtime._groups import stack_ranks
+from . import _passes
 from ._batches import Batches
-from ._chunks import Projection, multiply
+from ._chunks import Block, Projection
 from ._margins import Margin
 from ._unit_rows import unit_rows, unit_rows_backward
 
 
 @dataclass(frozen=True)
 class Step:
-    """What a step of the head needs beside its differentiable inputs."""
+    """What a step of the head needs beside its differentiable inputs. Rows are of all ranks."""
 
     batches: Batches
-    target: Tensor  # the joined labels
+    labels: Tensor  # (k * rows,): each row's first label, then each row's second, ...
     columns: Tensor  # the row of the weight that each label stands for; out of range if none
+    label_weights: Tensor | None  # (k, rows); None for one label a row
     dtype: torch.dtype  # of the matrix products
     margin: Margin | None
+    margin_factor: Tensor | float  # () or (rows,)
+    quality: Tensor | None  # (rows,), for AdaFace
+    sub_centres: int
+    soft_cap: float | None
     workspace_bytes: int | None
     num_classes: int
+    class_weight: Tensor | None  # of all classes
+    row_weight: Tensor | None  # the same for the rows of the weight
+    is_sampled: bool
     ignore_index: int
     label_smoothing: float
     z_loss: float
+    reduction: str
+    wants_accuracy: bool
+
+    def each_label(self, values: Tensor) -> list[Tensor]:
+        """(k * rows,) as k of (rows,)."""
+        weights = self.label_weights
+        return [values] if weights is None else list(values.view(weights.shape).unbind())
+
+    def product_options(self) -> tuple[bool, int, float | None]:
+        return self.margin is not None, self.sub_centres, self.soft_cap
 
 
 class LinearLoss(torch.autograd.Function):
@@ -38,86 +58,151 @@ class LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, step: Step
-    ) -> Tensor:
-        projection = Projection.of(features, weight, bias, step.margin, step.dtype, step.batches)
-        ctx.step, ctx.chunks = step, projection.chunks(step.workspace_bytes)
-
-        statistics, smoothing = None, step.label_smoothing > 0
-        for chunk in reversed(ctx.chunks):
-            ctx.kept = None  # frees the last chunk before the next is made
-            ctx.kept = projection.logits(chunk)
-            statistics = _stages.row_statistics(
-                ctx.kept[0], step.columns, chunk.start, None, None, smoothing, statistics
-            )
-        assert statistics is not None
-        slope = _apply_margin(step.margin, projection, step.columns, statistics)
-        loss, terms, divisor = _stages.row_losses(
-            stack_ranks(statistics, step.batches.group),
-            step.target,
-            step.num_classes,
-            step.ignore_index,
-            None,
-            step.label_smoothing,
-            step.z_loss,
-            "mean",
-        )
-        if slope is not None:
-            terms[:, _stages.TARGET_GRADIENT].mul_(slope)
-        ctx.save_for_backward(features, projection.features, weight, bias, terms, divisor)
-        return loss
+    ) -> tuple[Tensor, Tensor | None]:
+        joined = join_features(features, step.margin, step.dtype, step.batches)
+        factors = joined, weight, bias, *step.product_options()
+        labels = step.each_label(step.columns), step.row_weight, step.label_smoothing > 0
+        projection, kept, ctx.step = Projection(*factors), None, step
+        if torch.compiler.is_compiling():
+            statistics, kept = _passes.head_statistics(*factors, step.workspace_bytes, *labels)
+        else:
+            ctx.chunks = projection.chunks(step.workspace_bytes)
+            statistics, ctx.block = _passes.collect_statistics(projection, ctx.chunks, *labels)
+        loss, accuracy, terms, cells, divisor = _losses(step, projection, statistics)
+        ctx.save_for_backward(features, joined, weight, bias, kept, terms, cells, divisor)
+        if accuracy is not None:
+            ctx.mark_non_differentiable(accuracy)
+        return loss[step.batches.own_rows()].clone() if loss.dim() else loss, accuracy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        features, joined, weight, bias, terms, divisor = ctx.saved_tensors
-        step, (for_features, for_weight, for_bias, _) = ctx.step, ctx.needs_input_grad
-        projection = Projection(joined, weight, bias, normalise=step.margin is not None)
-        sums = wide(step.dtype)
-        d_joined = joined.new_empty(joined.shape, dtype=sums) if for_features else None
-        d_weight = weight.new_empty(weight.shape) if for_weight else None
-        d_bias = torch.empty_like(bias) if for_bias else None
-
-        for chunk in ctx.chunks:
-            (logits, factors), ctx.kept = ctx.kept or projection.logits(chunk), None
-            _stages.logit_gradient(
-                logits, logits, step.columns, chunk.start, None, terms, upstream, divisor
+    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        features, joined, weight, bias, kept, terms, cells, divisor = ctx.saved_tensors
+        step, needs = ctx.step, list(ctx.needs_input_grad[:3])
+        if step.reduction == "none":  # each rank has made a loss of its own: take their average
+            upstream = step.batches.join(upstream) / step.batches.ranks
+        factors = joined, weight, bias, *step.product_options()
+        rest: Any = step.each_label(step.columns), step.row_weight, terms, cells, upstream, divisor
+        if kept is not None:
+            needed = list(
+                _passes.head_gradients(*factors, step.workspace_bytes, kept, *rest, needs)
             )
-            if d_joined is not None:
-                multiply(logits, factors, d_joined, add=chunk.start > 0)
-            if d_weight is not None:
-                multiply(logits.T, joined, d_weight[chunk])
-                if projection.normalise:
-                    unit_rows_backward(d_weight[chunk], weight[chunk])
-            if d_bias is not None:
-                d_bias[chunk] = logits.sum(0, dtype=sums)
-            del logits, factors
+            d_joined, d_weight, d_bias = [needed.pop(0) if need else None for need in needs]
+        else:
+            projection = Projection(*factors)
+
+            def block_of(chunk: slice) -> Block:
+                block, ctx.block = ctx.block or projection.logits(chunk), None
+                return block
+
+            d_joined, d_weight, d_bias = _passes.compute_gradients(
+                projection, ctx.chunks, block_of, True, *rest, needs
+            )
 
         if step.dtype == torch.float16 and d_weight is not None and step.batches.ranks > 1:
             _share_overflow(d_weight, d_weight if d_joined is None else d_joined, step.batches)
         d_features = None if d_joined is None else step.batches.return_gradient(d_joined)
         if d_features is not None and step.margin is not None:
-            unit_rows_backward(d_features.mul_(step.margin.scale), features.to(sums))
+            unit_rows_backward(d_features.mul_(step.margin.scale), features.to(d_features.dtype))
         return d_features, d_weight, d_bias, None
+
+
+def join_features(
+    own: Tensor, margin: Margin | None, dtype: torch.dtype, batches: Batches
+) -> Tensor:
+    """All ranks' features. Under a margin, they take the length of its scale."""
+    if margin is not None:
+        own = unit_rows(own, wide(dtype)).mul_(margin.scale)
+    return batches.join(own.to(dtype))
+
+
+def _losses(
+    step: Step, projection: Projection, statistics: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor]:
+    """The loss, the accuracy, and the terms, cells and divisor of the logits' gradient."""
+    weights, group, accuracy, cells = step.label_weights, step.batches.group, None, None
+    needs_plain = step.wants_accuracy or weights is not None
+    plain = statistics[:, TARGET_LOGIT].clone() if needs_plain else statistics
+    slope = _apply_margin(step, projection, statistics)
+    excess = _smooth_over_sample(step, projection, statistics)
+    if step.wants_accuracy:
+        shards = stack_ranks(torch.cat([statistics, plain[:, None]], 1), group)
+        accuracy, shards = _accuracy(step, shards), shards[..., :-1].contiguous()
+    else:
+        shards = stack_ranks(statistics, group)
+    loss, terms, divisor = _stages.row_losses(
+        shards,
+        step.labels,
+        step.num_classes,
+        step.ignore_index,
+        step.class_weight,
+        step.label_smoothing,
+        step.z_loss,
+        step.reduction if weights is None else "none",
+    )
+    if excess is not None:
+        terms[:, TARGET_GRADIENT].sub_(excess[1] * terms[:, SMOOTHING])
+        terms[:, SMOOTHING].mul_(excess[0])
+    if slope is not None:
+        terms[:, TARGET_GRADIENT].mul_(slope)
+    if weights is not None:
+        labels = step.labels.view(weights.shape)
+        counted = labels != step.ignore_index
+        loss, divisor = _mixed.mix_losses(loss, weights, counted, step.reduction)
+        terms, cells = _mixed.mix_terms(terms, labels, weights, plain, step.class_weight)
+    return loss, accuracy, terms, cells, divisor
+
+
+def _apply_margin(step: Step, projection: Projection, statistics: Tensor) -> Tensor | None:
+    """Replaces the target logits in `statistics`. Returns the derivative of the replacement."""
+    margin, classes, dtype = step.margin, projection.weight.shape[0], statistics.dtype
+    if margin is None or not classes:
+        return None
+    # From the weights themselves: a half-precision logit is too coarse to take an angle from.
+    centres = projection.weight[step.columns.clamp(0, classes - 1)]
+    products = unit_rows(projection.centres(centres), dtype)
+    del centres
+    features = unit_rows(projection.features, dtype)
+    if step.label_weights is None and step.sub_centres == 1:
+        cosine = products.mul_(features).sum(1)
+    else:
+        k = 1 if step.label_weights is None else step.label_weights.shape[0]
+        products = products.view(k, features.shape[0], step.sub_centres, features.shape[1])
+        cosine = products.mul_(features[:, None]).sum(3).amax(2)
+    penalised, slope = margin._penalise(cosine, step.margin_factor, step.quality)
+    owned = statistics[:, _stages.OWNERS] > 0
+    statistics[:, TARGET_LOGIT] = (margin.scale * penalised.flatten()).where(owned, 0)
+    return slope.flatten()
+
+
+def _smooth_over_sample(
+    step: Step, projection: Projection, statistics: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """With class weights, `row_losses` spreads the smoothing over all classes, not those drawn.
+
+    Scales the statistics up for that. Returns the ratio, and the weight that it adds to a label.
+    """
+    if not (step.is_sampled and step.label_smoothing) or step.class_weight is None:
+        return None
+    drawn = stack_ranks(statistics.new_full((), projection.weight.shape[0]), step.batches.group)
+    ratio = step.num_classes / drawn.sum()
+    added = (ratio - 1) * _mixed.label_weights(step.class_weight, step.labels)
+    statistics[:, LOGIT_SUM].mul_(ratio).add_(added * statistics[:, TARGET_LOGIT])
+    statistics[:, CLASS_MASS].mul_(ratio)
+    return ratio, added
+
+
+def _accuracy(step: Step, shards: Tensor) -> Tensor:
+    """The statistics' peak leaves out the label, whose plain logit is in the last column."""
+    is_right = shards[..., -1].sum(0) > shards[..., PEAK].amax(0)
+    counts = (step.labels != step.ignore_index).to(shards.dtype)
+    if step.label_weights is not None:
+        counts = counts * step.label_weights.flatten()
+    total = counts.sum()
+    return (counts * is_right).sum() / total.where(total != 0, 1)
 
 
 def _share_overflow(d_weight: Tensor, witness: Tensor, batches: Batches) -> None:
     """Puts a NaN in every shard if one overflowed: a gradient scaler looks only at its own."""
-    zero_or_nan = witness.sum(dtype=wide(witness.dtype)).mul_(0)
-    d_weight[:1, :1].add_(stack_ranks(zero_or_nan, batches.group).sum())
-
-
-def _apply_margin(
-    margin: Margin | None, projection: Projection, columns: Tensor, statistics: Tensor
-) -> Tensor | None:
-    """Replaces the target logits in `statistics`. Returns the derivative of the replacement."""
-    if margin is None or not len(projection.weight):
-        return None
-    # From the weights themselves: a half-precision logit is too coarse to take an angle from.
-    centres = projection.weight[columns.clamp(0, len(projection.weight) - 1)]
-    products = unit_rows(centres, statistics.dtype)
-    del centres
-    cosine = products.mul_(unit_rows(projection.features, statistics.dtype)).sum(1)
-    penalised, slope = margin._penalise(cosine)
-    owned = statistics[:, _stages.OWNERS] > 0
-    statistics[:, _stages.TARGET_LOGIT] = (margin.scale * penalised).where(owned, 0)
-    return slope
+    is_finite = witness.sum(dtype=wide(witness.dtype)).isfinite().to(torch.uint8)
+    d_weight[:1, :1].masked_fill_(stack_ranks(is_finite, batches.group).min() == 0, torch.nan)

@@ -13,7 +13,7 @@ _SMALLEST_NORM = 1e-12
 @operator()
 def unit_rows(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows of length one in `dtype`: under autocast this is the pass that casts them anyway."""
-    return (weight / _norms(weight)).to(dtype)
+    return (weight / _norms(weight)).to(dtype).contiguous()
 
 
 @operator("gradient")
@@ -22,6 +22,16 @@ def unit_rows_backward(gradient: Tensor, weight: Tensor) -> None:
     norms = _norms(weight)
     unit = weight / norms
     gradient.copy_((gradient - unit * (unit * gradient).sum(1, keepdim=True)) / norms)
+
+
+@torch.library.register_fake("_trainops_cross_entropy::unit_rows")
+def _(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.new_empty(weight.shape, dtype=dtype)
+
+
+@torch.library.register_fake("_trainops_cross_entropy::unit_rows_backward")
+def _(gradient: Tensor, weight: Tensor) -> None:
+    return None
 
 
 def _norms(weight: Tensor) -> Tensor:

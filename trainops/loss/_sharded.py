@@ -10,7 +10,8 @@ from torch.distributed import ProcessGroup
 from ..runtime import _groups
 from ..runtime._dtypes import wide
 from ..runtime._groups import position, stack_ranks
-from . import _dtensor, _stages
+from . import _dtensor, _mixed, _stages
+from ._soft import soft_cross_entropy
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -34,6 +35,7 @@ def sharded_cross_entropy(
     target: Tensor,
     num_classes: int | None = None,
     *,
+    target_weight: Tensor | None = None,
     process_group: ProcessGroup | None = None,
     class_start: int | None = None,
     weight: Tensor | None = None,
@@ -47,7 +49,9 @@ def sharded_cross_entropy(
 
     Args:
         logits: (..., this rank's classes), or a DTensor that is sharded by class.
-        target: (...) indices among all classes, the same on every rank.
+        target: (...) indices among all classes, the same on every rank. Or probabilities,
+            (..., this rank's classes) or (..., num_classes).
+        target_weight: with it, both are (..., k): k weighted labels a row.
         num_classes: the classes of all ranks together. A DTensor knows them.
         class_start: this rank's first class, if the split is not that of `class_range`.
         weight: (num_classes,), the same on every rank.
@@ -63,20 +67,30 @@ def sharded_cross_entropy(
                 "a DTensor has its own split. Leave out process_group and class_start."
             )
         logits, num_classes, class_start, group = _dtensor.local_logits(logits, num_classes)
-        target, weight = _dtensor.whole(target), _dtensor.whole(weight)
+        target, target_weight, weight = map(_dtensor.whole, (target, target_weight, weight))
     elif num_classes is None:
         raise TypeError("num_classes is needed, unless the logits are a DTensor.")
     else:
         group = _groups.resolve(process_group)
     check_options(num_classes, label_smoothing, z_loss, reduction)
     check_floats("logits", logits)
-    labels = as_labels(target, logits, "logits")
     class_start = _shard_start(logits.shape[-1], num_classes, class_start, group)
     if weight is not None:
-        weight = _as_class_weight(weight, num_classes, logits)
-    tensors = as_rows(logits), labels, weight
+        weight = as_class_weight(weight, num_classes, logits)
+    if target.is_floating_point() and target.dim() == logits.dim() and target_weight is None:
+        place = group, class_start, num_classes
+        return soft_cross_entropy(
+            logits, target, weight, *place, label_smoothing, z_loss, reduction
+        )
     options = class_start, num_classes, ignore_index, label_smoothing, z_loss, reduction
     has_extension = _stages.load_kernels(logits)
+    if target_weight is not None:
+        labels, weights = as_weighted_labels(target, target_weight, logits, "logits")
+        mixed = labels.T.contiguous(), weights.T.to(wide(logits.dtype))
+        inplace = inplace_backward and not torch.compiler.is_compiling()
+        loss = _mixed.MixedLoss.apply(as_rows(logits), *mixed, weight, group, *options, inplace)
+        return loss.view(logits.shape[:-1]) if reduction == "none" else loss
+    tensors = as_rows(logits), as_labels(target, logits, "logits"), weight
     if torch.compiler.is_compiling():  # whose backward may not write to what forward saved
         loss = _ShardedLoss.apply(*tensors, group, *options, False)
     elif has_extension:
@@ -122,12 +136,7 @@ class _ShardedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, target, weight, terms, divisor = ctx.saved_tensors
-        if ctx.inplace:
-            gradient = logits.detach()
-            # Whatever else saved the logits now fails, and does not read gradients for them.
-            torch.autograd.graph.increment_version(logits)
-        else:
-            gradient = logits.new_empty(logits.shape)
+        gradient = _stages.room_for_gradient(logits, ctx.inplace)
         _stages.logit_gradient(
             gradient, logits, target, ctx.class_start, weight, terms, upstream, divisor
         )
@@ -164,11 +173,14 @@ class ShardedCrossEntropyLoss(nn.Module, _groups.HasGroup):
         self.reduction = reduction
         self.inplace_backward = inplace_backward
 
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+    def forward(
+        self, logits: Tensor, target: Tensor, target_weight: Tensor | None = None
+    ) -> Tensor:
         return sharded_cross_entropy(
             logits,
             target,
             self.num_classes,
+            target_weight=target_weight,
             process_group=self.process_group,
             class_start=self.class_start,
             weight=self.weight,
@@ -203,7 +215,7 @@ def as_labels(target: Tensor, inputs: Tensor, name: str) -> Tensor:
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
         raise TypeError(
             f"target must hold integer class indices, not {target.dtype}. "
-            "Convert it with .long(); class probabilities are not supported."
+            "Convert it with .long(). Only the sharded loss takes class probabilities."
         )
     if target.shape != inputs.shape[:-1]:
         raise ValueError(
@@ -213,6 +225,16 @@ def as_labels(target: Tensor, inputs: Tensor, name: str) -> Tensor:
     if target.device != inputs.device:
         raise ValueError(f"target is on {target.device}, but {name} are on {inputs.device}.")
     return (target if target.dim() == 1 else target.reshape(-1)).long().contiguous()
+
+
+def as_weighted_labels(
+    target: Tensor, target_weight: Tensor, inputs: Tensor, name: str
+) -> tuple[Tensor, Tensor]:
+    """Both as (rows, k)."""
+    _mixed.check_weights(target_weight, target, inputs)
+    k = target.shape[-1]
+    each_label = inputs.unsqueeze(-2).expand(*target.shape, inputs.shape[-1])
+    return as_labels(target, each_label, name).view(-1, k), target_weight.detach().reshape(-1, k)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -248,7 +270,7 @@ def _shard_start(
     return class_start
 
 
-def _as_class_weight(weight: Tensor, num_classes: int, logits: Tensor) -> Tensor:
+def as_class_weight(weight: Tensor, num_classes: int, logits: Tensor) -> Tensor:
     if weight.shape != (num_classes,):
         raise ValueError(
             f"weight must cover all {num_classes} classes, but has shape {tuple(weight.shape)}."

@@ -49,6 +49,14 @@ def load_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda and _extension.available("cross_entropy")
 
 
+def room_for_gradient(logits: Tensor, inplace: bool) -> Tensor:
+    if not inplace:
+        return logits.new_empty(logits.shape)
+    # Whatever else saved the logits now fails, and does not read gradients for them.
+    torch.autograd.graph.increment_version(logits)
+    return logits.detach()
+
+
 @operator()
 def row_statistics(
     logits: Tensor,  # (rows, classes of this shard), with adjacent columns

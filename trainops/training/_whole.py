@@ -17,7 +17,7 @@ from ._optimizers import with_sharded_state
 
 
 def whole_state_dict(model: nn.Module) -> dict[str, Any]:
-    """`model.state_dict()` with the classes of all ranks, as plain tensors on the CPU.
+    """`model.state_dict()` with the classes of all ranks, joined on the CPU.
 
     Call it on every rank. Any rank can then save it, and any number of ranks load it.
     """

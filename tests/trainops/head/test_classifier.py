@@ -94,7 +94,8 @@ def test_ranks_equal_one_process(ranks_on_device, device, batches, classes):
 )
 @pytest.mark.slow
 def test_low_precision(device, dtype, autocast):
-    for kind, workspace, width in itertools.product(KINDS, [None, 90_000], [67, 64, 1096]):
+    widths = [67, 64, 1096] if device == "cuda" else [67]  # each takes another path in the kernels
+    for kind, workspace, width in itertools.product(KINDS, [None, 90_000], widths):
         check_step(
             device, [32], 1043, dtype, autocast, width, max_workspace_bytes=workspace, **kind
         )

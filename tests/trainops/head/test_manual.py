@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.trainops.loss.reference import place
+import trainops
+from tests.trainops.loss.reference import head_logits, place
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -51,6 +52,18 @@ def run_examples(folder):
     assert torch.equal(names["new_backbone"].weight, names["backbone"].weight)
     assert torch.equal(names["new_head"].gather().weight[[0, 2]], trained[[7, 4]])
     assert torch.equal(names["classifier"].weight, names["linear"].weight)
+
+    features, labels = hidden[0].double(), tokens[0]
+    names |= {"features": features, "labels": labels, "share": 0.3, "step": 250}
+    examples = run_page("recipes.md", names)
+    mixed, logits = next(examples), names["head"].gather()(features)
+    parts = [F.cross_entropy(logits, each) for each in (labels, labels.flip(0))]
+    torch.testing.assert_close(mixed, 0.3 * parts[0] + 0.7 * parts[1])
+    warm, whole = next(examples), names["head"].gather()
+    logits = head_logits(features, whole.weight, None, trainops.ArcFace(64, 0.125), labels)
+    torch.testing.assert_close(warm, F.cross_entropy(logits, labels))
+    next(examples)
+    assert names["accuracy"] == (whole(features).argmax(1) == labels).double().mean()
 
     names["trunk"] = torch.nn.Identity()
     names["mesh"] = init_device_mesh("cpu", (world_size,))

@@ -60,7 +60,8 @@ def test_each_has_a_test_here():
 
 
 @pytest.mark.parametrize(
-    "method", ["_replicate_for_data_parallel", "_load_from_state_dict", "_save_to_state_dict"]
+    "method",
+    ["_replicate_for_data_parallel", "_load_from_state_dict", "_save_to_state_dict", "_apply"],
 )
 def test_methods_that_our_modules_override(method):
     assert callable(getattr(nn.Module, method))

@@ -1,6 +1,7 @@
 import argparse
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +11,6 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import trainops
-from tests.released import models
-from tests.released.test_stored import V1
 from tests.trainops.loss.reference import own_classes
 from trainops import ShardedClassifier, SparseSGD, load_checkpoint, load_classes, save_checkpoint
 
@@ -155,10 +154,11 @@ def test_weights_only_runs_no_code(tmp_path):
 
 
 def test_the_released_checkpoint_opens_with_weights_only():
-    head = ShardedClassifier(models.FEATURES, models.CLASSES, bias=True)
-    model = nn.ModuleDict({"backbone": models.backbone(), "head": head})
+    folder = Path(__file__).parents[2] / "released" / "v1" / "checkpoint"
+    backbone = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    model = nn.ModuleDict({"backbone": backbone, "head": ShardedClassifier(4, 7, bias=True)})
     optimizer = torch.optim.SGD(model.parameters())
-    assert load_checkpoint(V1 / "checkpoint", model, optimizer, weights_only=True)["epoch"] == 3
+    assert load_checkpoint(folder, model, optimizer, weights_only=True)["epoch"] == 3
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
