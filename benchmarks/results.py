@@ -34,16 +34,16 @@ _INTRODUCTION = """# Benchmarks
 
 `python -m benchmarks` measures everything and writes this page; `python -m benchmarks NAME` renews
 one part. Peers run in the same process as trainops. Machines differ, so compare ratios. Liger and
-Cut CE are timed if `liger-kernel` and `cut-cross-entropy` are installed; `plugins` needs pycuda.
+Cut CE are timed if `liger-kernel` and `cut-cross-entropy` are installed; `plugins` needs pycuda,
+`convergence` Debian's `dataset-fashion-mnist`, and the YOLO row `ultralytics`.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
 also waits for the link and for the slowest rank, in trainops and in torch alike. To measure that,
 run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
 
-**Eager steps depend on the host too.** Where a step takes much longer than under CUDA graphs, the
-CPU bounds it. That holds most for torch's synchronised path, so a faster CPU narrows the speed-up
-on it at large batches, and widens the speed-up on BatchNorm2d.
+**Eager steps depend on the host.** Where a step takes much longer than its GPU work, the CPU bounds
+it, and hosts differ by a factor of two. A faster CPU narrows the speed-up of a captured step.
 """
 
 

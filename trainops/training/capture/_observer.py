@@ -25,10 +25,6 @@ from ._snapshot import is_plain, token
 WAITS = "called a synchronizing CUDA operation"
 OUTSIDE = "Do that outside the step, or in a function marked @trainops.uncaptured."
 _DRAW_OUTSIDE = "Draw it outside the step and pass it in a tensor, or draw it on the GPU."
-_HEAD_FIX = (
-    "Give the ShardedClassifier a max_batch_size, and a sample_rate that leaves each rank at least "
-    "as many classes as the joined batch has rows."
-)
 
 
 class Observer(private.TorchDispatchMode):
@@ -143,7 +139,9 @@ class Observer(private.TorchDispatchMode):
                 with self.paused():
                     others(message, *details)
             elif _is_running("trainops.head"):
-                self.note("the head waits for the GPU", _HEAD_FIX)
+                self.note(
+                    "the head waits for the GPU", "Give the ShardedClassifier a max_batch_size."
+                )
             else:
                 self.note("it waits for the GPU, as .item(), print and `if tensor` do", OUTSIDE)
 
