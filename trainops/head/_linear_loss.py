@@ -78,15 +78,16 @@ class LinearLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         features, joined, weight, bias, kept, terms, cells, divisor = ctx.saved_tensors
-        step, needs = ctx.step, list(ctx.needs_input_grad[:3])
+        step: Step = ctx.step
+        needs = list(ctx.needs_input_grad[:3])
         if step.reduction == "none":  # each rank has made a loss of its own: take their average
             upstream = step.batches.join(upstream) / step.batches.ranks
-        factors = joined, weight, bias, *step.product_options()
-        rest: Any = step.each_label(step.columns), step.row_weight, terms, cells, upstream, divisor
+        normalise, sub_centres, soft_cap = step.product_options()
+        factors = joined, weight, bias, normalise, sub_centres, soft_cap
+        labels = step.each_label(step.columns), step.row_weight
+        rest = (*labels, terms, cells, upstream, divisor, needs)
         if kept is not None:
-            needed = list(
-                _passes.head_gradients(*factors, step.workspace_bytes, kept, *rest, needs)
-            )
+            needed = list(_passes.head_gradients(*factors, step.workspace_bytes, kept, *rest))
             d_joined, d_weight, d_bias = [needed.pop(0) if need else None for need in needs]
         else:
             projection = Projection(*factors)
@@ -96,7 +97,7 @@ class LinearLoss(torch.autograd.Function):
                 return block
 
             d_joined, d_weight, d_bias = _passes.compute_gradients(
-                projection, ctx.chunks, block_of, True, *rest, needs
+                projection, ctx.chunks, block_of, True, *rest
             )
 
         if step.dtype == torch.float16 and d_weight is not None and step.batches.ranks > 1:
