@@ -33,7 +33,8 @@ def verdicts(model: nn.Module, path: Path, inputs: list[torch.Tensor]) -> dict[s
         onnx.save(file, path.with_name("faulty.onnx"))
         return verdict(model, path.with_name("faulty.onnx"))
 
-    if verdict(model, path) == "caught":
+    if not (right := trainops_export.verify(model, path, inputs)).passed:
+        print(right)
         return {"Right, fp32": "FAILS"}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     feeds = {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), inputs, strict=True)}

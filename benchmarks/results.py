@@ -36,6 +36,7 @@ _INTRODUCTION = """# Benchmarks
 one part. Peers run in the same process as trainops. Machines differ, so compare ratios. Liger and
 Cut CE are timed if `liger-kernel` and `cut-cross-entropy` are installed; `plugins` needs pycuda,
 `convergence` Debian's `dataset-fashion-mnist`, and the YOLO row `ultralytics`.
+`zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective

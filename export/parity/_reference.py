@@ -24,6 +24,8 @@ from ._yardstick import Yardstick
 _SIGNIFICANT_BITS = {"tf32": 11, "fp16": 11, "bf16": 8}
 _BITS_BESIDE_FP32 = 22  # stands in for fp32 where the reference itself is fp32
 _SHAKEN_BITS = 2  # coarser, so that what rounding can tip over, some look does tip
+# Runtimes get these right to a fixed number of places, which reorders small scores that nearly tie.
+_APPROXIMATED = ("aten::sigmoid", "aten::tanh")
 
 Observer = Callable[[str, int, torch.Tensor], None]  # module, number of its call, result
 
@@ -185,6 +187,9 @@ class _Rounding(TorchDispatchMode):
             return result
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, torch.Tensor) and first.dtype == torch.float32:
+            if self.generator is not None and op.name().rstrip("_") in _APPROXIMATED:
+                first += (torch.rand(first.shape, generator=self.generator) - 0.5) * 2**-21
+                first.clamp_(-1 if "tanh" in op.name() else 0, 1)
             first.copy_(_rounded(first, self.bits, self.generator))
         return result
 

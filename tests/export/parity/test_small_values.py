@@ -132,3 +132,16 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_scores_that_nearly_tie_may_change_places(tmp_path):
+    """ONNX Runtime's sigmoid is too coarse to tell these apart, and torch's is not."""
+    g = Graph(1, 400)
+    scores = g.op("TopK", g.op("Sigmoid", "x"), [200], outputs=["index"])
+    onnx.save(g.model(scores, g.op("Cast", "index", to=1)), tmp_path / "m.onnx")
+
+    def forward(self, x):
+        found = x.sigmoid().topk(200)
+        return found.values, found.indices.to(x.dtype)
+
+    assert verify(Composed(forward), tmp_path / "m.onnx", -7 + 1e-3 * torch.randn(1, 400)).passed
