@@ -76,7 +76,8 @@ class Yardstick:
         explain a difference of any size.
         """
         peak, tolerance = peak or 1.0, max(tolerance, 1e-30)
-        excused = margin * np.where(self._counts < FEW_VALUES, LUCK, 1) * self._noise
+        noise = self._noise_of_like_groups() if clips else self._noise
+        excused = margin * np.where(self._counts < FEW_VALUES, LUCK, 1) * noise
         excused = np.maximum(excused, _APPROXIMATIONS * min(peak, 1))
         scales = np.maximum(self._sizes, excused / tolerance)
         is_luck = self._fine and self._reference.size < FEW_VALUES  # the peak, that is
@@ -84,6 +85,12 @@ class Yardstick:
         scales = np.where(self._ignored, np.maximum(peak, scales), scales)
         worst = float((differences / scales).max())
         return worst if worst > tolerance else min(worst, float(differences.max()) / peak)
+
+    def _noise_of_like_groups(self) -> np.ndarray:
+        """Rounded weights shift a whole slice at once, so one look at it is one draw."""
+        order = np.argsort(self._sizes)
+        ends = np.searchsorted(self._sizes[order], self._sizes * 2**_GAP, side="right")
+        return np.maximum.accumulate(self._noise[order])[ends - 1]
 
     def _grouped(self, x: np.ndarray, count: bool = False) -> np.ndarray:
         return np.concatenate(list(self._reductions(x, count)), dtype=np.float64)

@@ -14,6 +14,7 @@ from tests.export.models import Composed, operators, small_net, write_classes
 from tests.export.quantised import File, patterns, pictures, run
 from trainops_export import ExportError, TensorSpec, export, load_report, quantize, verify
 from trainops_export.cli import app
+from trainops_export.parity._yardstick import Yardstick
 
 X = pictures(8, seed=2)
 
@@ -127,3 +128,15 @@ def test_a_trained_quantisation_is_kept_and_folded_around(tmp_path):
 def test_what_cannot_be_quantised_is_refused_at_once(tmp_path, options, message):
     with pytest.raises(ExportError, match=message):
         export(small_net(), X, tmp_path / "m.onnx", **{"precision": "int8", "data": X} | options)
+
+
+def test_a_lucky_look_at_one_class_fails_no_right_detector():
+    rows = np.tile([640, 0.01, 0.05], (64, 1))  # a box and two scores
+    yardstick = Yardstick(rows, fine=False)
+    yardstick.add_noise(rows + np.array([20, 0.001, 0.03]))
+
+    def error(change):
+        differences = yardstick.differences(rows + np.array([20, change, 0]))
+        return yardstick.error(differences, 640, 0.125, 4, clips=True)
+
+    assert error(0.05) < 0.125 < error(0.98)
