@@ -15,6 +15,7 @@ from .table import Table
 NAMES = (
     "models",
     "compiled_models",
+    "captured_memory",
     "launches",
     "fused_models",
     "fold_layers",

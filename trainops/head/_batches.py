@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,6 +34,11 @@ class Batches:
             return cls(None, rows, rows)
         if limit is not None:
             return cls(group, rows, limit)
+        if own.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a CUDA graph would freeze the other ranks' batch sizes. Give the "
+                "ShardedClassifier a max_batch_size."
+            )
         return cls(group, rows, _hosts.largest(rows, group, own.device))
 
     def join(self, own: Tensor, padding: int = 0) -> Tensor:

@@ -202,7 +202,8 @@ def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     # One pair with other strides would cost all pairs a launch each.
     pairs = zip(targets, sources, strict=True)
     for _, alike in groupby(sorted(pairs, key=_differ), _differ):
-        torch._foreach_copy_(*map(list, zip(*alike, strict=True)))
+        to, of = zip(*alike, strict=True)
+        torch._foreach_copy_(to, of)
 
 
 def _differ(pair: tuple[Tensor, Tensor]) -> bool:

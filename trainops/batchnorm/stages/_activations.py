@@ -56,6 +56,11 @@ def _slopes(z: Tensor, a: Activation) -> Tensor:
     return a.slopes if a.slopes.dtype == z.dtype else a.slopes.to(z.dtype)
 
 
+def _hardswish(z: Tensor, _: Activation) -> Tensor:
+    # On a GPU, torch's sixth is a float32.
+    return z * F.relu6(z + 3) / 6 if z.dtype == torch.float64 else F.hardswish(z)
+
+
 def _prelu_backward(g: Tensor, z: Tensor, a: Activation) -> Tensor:
     return torch.where(z > 0, g, g * _slopes(z, a).view(-1, *[1] * (z.dim() - 2)))
 
@@ -65,7 +70,7 @@ CURVES = (
     Curve("linear", _linear, _linear_backward, is_monotonic=True, gradient_from_output=True),
     Curve("prelu", lambda z, a: F.prelu(z, _slopes(z, a)), _prelu_backward, has_parameter=True),
     Curve("silu", lambda z, _: F.silu(z), lambda g, z, _: _aten.silu_backward(g, z)),
-    Curve("hardswish", lambda z, _: F.hardswish(z), lambda g, z, _: _aten.hardswish_backward(g, z)),
+    Curve("hardswish", _hardswish, lambda g, z, _: _aten.hardswish_backward(g, z)),
     Curve("gelu", lambda z, _: F.gelu(z), lambda g, z, _: _aten.gelu_backward(g, z)),
     Curve(
         "gelu_tanh",

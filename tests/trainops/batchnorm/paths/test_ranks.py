@@ -113,10 +113,14 @@ def _one_value_in_all(device):
         SyncBN(3, device=device)(torch.ones(dist.get_rank(), 3, device=device)).tolist()
 
 
-def test_global_count_of_one_is_an_error_on_every_rank(device):
+def test_global_count_of_one_is_an_error_on_every_rank(device, capfd):
     pool = Ranks(2)  # its own, since an assertion spoils the CUDA context
     try:
         pool.run(_one_value_in_all, device)
+    except RankError as error:
+        # torch aborts where it frees a tensor of gloo's after the assertion.
+        assert device == "cuda" and "died" in str(error)
+        assert "more than 1 value per channel` failed" in capfd.readouterr().err
     finally:
         pool.close()
 

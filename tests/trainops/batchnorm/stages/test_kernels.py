@@ -7,6 +7,7 @@ from torch import nn
 
 from tests.trainops.batchnorm.reference import ACTIVATIONS, Case, assert_near, check
 from trainops import SyncBN
+from trainops.batchnorm.stages._activations import Activation
 from trainops.runtime import _extension
 
 pytestmark = pytest.mark.gpu
@@ -73,7 +74,7 @@ def test_merges_many_ranks(ranks):
     kernels = torch.ops._trainops_batchnorm
     parts = [torch.randn(rank % 5, 37, 3, device="cuda") + rank for rank in range(1, ranks + 1)]
     rows = torch.stack([kernels.collect_moments(part) for part in parts])
-    y, _ = kernels.transform(parts[0], None, rows, None, None, 1e-5, False, 1.0)
+    y, _ = kernels.transform(parts[0], None, rows, None, None, 1e-5, *Activation())
     expected = nn.functional.batch_norm(torch.cat(parts).double(), None, None, training=True)
     assert_near(y, expected[:1])
 
