@@ -64,7 +64,11 @@ def steps_for(
         step()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             step()
-        return lambda: (graph.replay(), step)  # the graph points into the step's tensors
+
+        def replay(_: object = step) -> None:  # the graph points into the step's tensors
+            graph.replay()
+
+        return replay
 
     return {"folded": graphed("always"), "cuDNN and SyncBN": graphed(False)}
 

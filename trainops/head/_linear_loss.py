@@ -87,7 +87,8 @@ class LinearLoss(torch.autograd.Function):
         labels = step.each_label(step.columns), step.row_weight
         rest = (*labels, terms, cells, upstream, divisor, needs)
         if kept is not None:
-            needed = list(_passes.head_gradients(*factors, step.workspace_bytes, kept, *rest))
+            arguments: Any = (*factors, step.workspace_bytes, kept, *rest)
+            needed = list(_passes.head_gradients(*arguments))
             d_joined, d_weight, d_bias = [needed.pop(0) if need else None for need in needs]
         else:
             projection = Projection(*factors)

@@ -55,6 +55,8 @@ class Pool:
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # what the eager steps used
         with ExitStack() as stack:
+            # Each `begin` resets the generator's offset on our stream. No replay may overtake it.
+            stack.callback(self._stream.synchronize)
             stack.callback(extension().accumulate_on_current_stream, leaves)
             stack.enter_context(torch.cuda.stream(self._stream))
             extension().accumulate_on_current_stream(leaves)
