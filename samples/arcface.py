@@ -24,6 +24,7 @@ IDENTITIES = 100
 EMBEDDING = 64
 BATCH = 256  # on all ranks together
 STEPS_PER_EPOCH = 50
+TEST_BATCHES = 8
 
 
 def draw(digits: tuple[Tensor, Tensor], count: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -79,11 +80,13 @@ def train(checkpoint: Path, epochs: int, device: torch.device) -> list[float]:
             loss = captured_step(pictures, identities)
         trainops.save_checkpoint(checkpoint, model, optimizer, extra={"epochs": epoch + 1})
 
-        pictures, identities = draw(testing, 2000, seed=0)
-        _, best = head.topk(backbone(pictures), k=1)
-        correct = (best[:, 0] == identities).sum()
+        correct = torch.tensor(0, device=device)
+        for seed in range(TEST_BATCHES):
+            pictures, identities = draw(testing, BATCH, seed)
+            _, best = head.topk(backbone(pictures), k=1)
+            correct += (best[:, 0] == identities).sum()
         dist.all_reduce(correct)
-        accuracies.append(correct.item() / 2000)
+        accuracies.append(correct.item() / (TEST_BATCHES * BATCH))
         report(f"epoch {epoch + 1}: loss {loss.item():.3f}, held-out accuracy {accuracies[-1]:.1%}")
     return accuracies
 
