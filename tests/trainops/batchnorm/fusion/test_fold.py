@@ -99,7 +99,7 @@ def check(model, tensors, wrap=lambda m: None, is_folded=True, ranks=None, **cha
     return fused
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @PLACES
 @pytest.mark.parametrize(
     ("channels", "shape", "options"),
