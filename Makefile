@@ -3,12 +3,15 @@ BIN := .venv/bin
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=trainops \
 	--error-exitcode 1
 
-.PHONY: demo test quick lint test-gpu sanitize test-engines benchmark
+.PHONY: demo test pytest quick lint test-gpu sanitize test-engines benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 samples/digits.py
 
-test: lint
+test: .venv/dev-installed
+	$(MAKE) -j 2 lint pytest
+
+pytest: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 20
 
 quick: .venv/dev-installed

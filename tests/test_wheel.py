@@ -78,6 +78,8 @@ def test_trains_and_exports_beside_a_file_named_export(home):
 @pytest.mark.slow
 def test_doctor_builds_the_extension_without_a_gpu(home):
     settings = {"TRAINOPS_CACHE_DIR": str(home / "cache"), "TORCH_CUDA_ARCH_LIST": "8.0"}
+    if int(torch.version.cuda.split(".")[0]) >= 13:
+        settings["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # these kernels never run
     output = run(home / "env/bin/trainops", "doctor", "--build", cwd=home, **settings)
     states = dict(line.strip().split("  ", 1) for line in output.splitlines())
     for component in "torch", "nvcc", "extension: batchnorm", "extension: cross_entropy":
