@@ -39,14 +39,9 @@ class Projection:
 
     def chunks(self, workspace_bytes: int | None) -> list[slice]:
         """Runs of classes that fit the workspace. The first is the widest."""
-        classes, width = len(self.weight), self._chunk_width(workspace_bytes)
-        starts = list(range(0, max(classes, 1), width))
-        last = classes - starts[-1]
-        if last % ALIGNMENT and last > _WIDE:
-            starts.append(classes - last % _TILE)
-        return [slice(*bounds) for bounds in pairwise([*starts, classes])]
+        return aligned_runs(len(self.weight), self.chunk_width(workspace_bytes))
 
-    def _chunk_width(self, workspace_bytes: int | None) -> int:
+    def chunk_width(self, workspace_bytes: int | None, other_bytes: int = 0) -> int:
         (rows, in_features), dtype = self.features.shape, self.features.dtype
         copies_weight = self.normalise or self.weight.dtype != dtype
         class_bytes = self.sub_centres * (rows + in_features * copies_weight) * dtype.itemsize
@@ -68,7 +63,8 @@ class Projection:
                 f"ranks together, a single class takes {class_bytes} bytes."
             )
         else:
-            width = max(workspace_bytes - gradient_bytes, workspace_bytes // 2) // class_bytes
+            free = max(workspace_bytes - gradient_bytes - other_bytes, workspace_bytes // 2)
+            width = free // class_bytes
         if width >= classes:
             return max(classes, 1)
         return next((width // n * n for n in (_TILE, ALIGNMENT) if width >= n), max(width, 1))
@@ -92,6 +88,14 @@ class Projection:
         shape = len(features), len(factors) // self.sub_centres, self.sub_centres
         logits, winners = logits.view(shape).max(2)
         return Block(logits, factors, winners)
+
+
+def aligned_runs(classes: int, width: int) -> list[slice]:
+    starts = list(range(0, max(classes, 1), width))
+    last = classes - starts[-1]
+    if last % ALIGNMENT and last > _WIDE:
+        starts.append(classes - last % _TILE)
+    return [slice(*bounds) for bounds in pairwise([*starts, classes])]
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> None:

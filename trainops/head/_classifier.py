@@ -225,6 +225,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
             z_loss=self.z_loss,
             reduction=self.reduction,
             wants_accuracy=return_accuracy,
+            has_backward=torch.is_grad_enabled(),
         )
         loss, accuracy = LinearLoss.apply(rows, weight, bias, step)
         loss = loss.view(features.shape[:-1]) if self.reduction == "none" else loss

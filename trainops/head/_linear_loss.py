@@ -16,6 +16,8 @@ from ._batches import Batches
 from ._chunks import Block, Projection
 from ._margins import Margin
 from ._unit_rows import unit_rows, unit_rows_backward
+from .epilogue import _choice
+from .epilogue import _passes as epilogue
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Step:
     z_loss: float
     reduction: str
     wants_accuracy: bool
+    has_backward: bool
 
     def each_label(self, values: Tensor) -> list[Tensor]:
         """(k * rows,) as k of (rows,)."""
@@ -51,9 +54,13 @@ class Step:
     def product_options(self) -> tuple[bool, int, float | None]:
         return self.margin is not None, self.sub_centres, self.soft_cap
 
+    def epilogue_options(self) -> tuple[bool, int | None, Tensor, Tensor | None, bool]:
+        normalise, smoothing = self.margin is not None, self.label_smoothing > 0
+        return normalise, self.workspace_bytes, self.columns, self.row_weight, smoothing
+
 
 class LinearLoss(torch.autograd.Function):
-    """Forward ends on the first chunk and keeps it. Backward starts there and redoes the rest."""
+    """Keeps the first chunk. Backward starts there, frees it, and redoes the rest."""
 
     @staticmethod
     def forward(
@@ -62,14 +69,22 @@ class LinearLoss(torch.autograd.Function):
         joined = join_features(features, step.margin, step.dtype, step.batches)
         factors = joined, weight, bias, *step.product_options()
         labels = step.each_label(step.columns), step.row_weight, step.label_smoothing > 0
-        projection, kept, ctx.step = Projection(*factors), None, step
-        if torch.compiler.is_compiling():
-            statistics, kept = _passes.head_statistics(*factors, step.workspace_bytes, *labels)
+        projection, workspace, ctx.step = Projection(*factors), step.workspace_bytes, step
+        ctx.in_epilogue = _choice.serves(projection, step.label_weights is not None)
+        kept: Any
+        if ctx.in_epilogue:
+            keep = epilogue.kept_classes(projection, workspace) if step.has_backward else 0
+            arguments = joined, weight, bias, *step.epilogue_options()
+            statistics, *kept = epilogue.epilogue_statistics(*arguments, keep)
+        elif torch.compiler.is_compiling():
+            statistics, *kept = _passes.head_statistics(*factors, workspace, *labels)
         else:
-            ctx.chunks = projection.chunks(step.workspace_bytes)
-            statistics, ctx.block = _passes.collect_statistics(projection, ctx.chunks, *labels)
+            ctx.chunks = projection.chunks(workspace)
+            statistics, *kept = _passes.collect_statistics(projection, ctx.chunks, *labels)
+        if not torch.compiler.is_compiling():  # out of autograd's hands, backward can free it
+            ctx.kept, kept = kept, []
         loss, accuracy, terms, cells, divisor = _losses(step, projection, statistics)
-        ctx.save_for_backward(features, joined, weight, bias, kept, terms, cells, divisor)
+        ctx.save_for_backward(features, joined, weight, bias, terms, cells, divisor, *kept)
         if accuracy is not None:
             ctx.mark_non_differentiable(accuracy)
         return loss[step.batches.own_rows()].clone() if loss.dim() else loss, accuracy
@@ -77,29 +92,31 @@ class LinearLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        features, joined, weight, bias, kept, terms, cells, divisor = ctx.saved_tensors
+        features, joined, weight, bias, terms, cells, divisor, *saved = ctx.saved_tensors
         step: Step = ctx.step
-        needs = list(ctx.needs_input_grad[:3])
+        needs, kept = list(ctx.needs_input_grad[:3]), saved
+        if not saved:  # it is overwritten, so a second backward recomputes it
+            kept, ctx.kept = ctx.kept, []
         if step.reduction == "none":  # each rank has made a loss of its own: take their average
             upstream = step.batches.join(upstream) / step.batches.ranks
-        normalise, sub_centres, soft_cap = step.product_options()
-        factors = joined, weight, bias, normalise, sub_centres, soft_cap
+        factors = joined, weight, bias, *step.product_options()
         labels = step.each_label(step.columns), step.row_weight
         rest = (*labels, terms, cells, upstream, divisor, needs)
-        if kept is not None:
-            arguments: Any = (*factors, step.workspace_bytes, kept, *rest)
-            needed = list(_passes.head_gradients(*arguments))
-            d_joined, d_weight, d_bias = [needed.pop(0) if need else None for need in needs]
+        if ctx.in_epilogue:
+            arguments: Any = joined, weight, bias, *step.epilogue_options()
+            needed = epilogue.epilogue_gradients(*arguments, kept, terms, upstream, divisor, needs)
+        elif saved:
+            arguments = *factors, step.workspace_bytes, saved[0], *rest
+            needed = _passes.head_gradients(*arguments)
         else:
             projection = Projection(*factors)
 
             def block_of(chunk: slice) -> Block:
-                block, ctx.block = ctx.block or projection.logits(chunk), None
-                return block
+                return kept.pop() if kept else projection.logits(chunk)
 
-            d_joined, d_weight, d_bias = _passes.compute_gradients(
-                projection, ctx.chunks, block_of, True, *rest
-            )
+            needed = _passes.compute_gradients(projection, ctx.chunks, block_of, True, *rest)
+        found = list(needed)
+        d_joined, d_weight, d_bias = [found.pop(0) if need else None for need in needs]
 
         if step.dtype == torch.float16 and d_weight is not None and step.batches.ranks > 1:
             _share_overflow(d_weight, d_weight if d_joined is None else d_joined, step.batches)

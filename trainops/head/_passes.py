@@ -54,10 +54,10 @@ def compute_gradients(
     upstream: Tensor,
     divisor: Tensor,
     needs: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    """Of the joined features, the weight and the bias."""
+) -> list[Tensor]:
+    """Those that are needed, of the joined features, the weight and the bias."""
     joined, weight, cap = projection.features, projection.weight, projection.soft_cap
-    d_joined, d_weight, d_bias = _room(joined, weight, projection.bias, needs)
+    d_joined, d_weight, d_bias = room_for_gradients(joined, weight, projection.bias, needs)
     target = columns[0] if cells is None else torch.full_like(columns[0], -1)
     for chunk in chunks:
         logits, factors, winners = block_of(chunk)
@@ -86,10 +86,10 @@ def compute_gradients(
         if d_bias is not None:
             d_bias[chunk] = gradient.sum(0, dtype=wide(joined.dtype))
         del logits, factors, winners, gradient
-    return d_joined, d_weight, d_bias
+    return [each for each in (d_joined, d_weight, d_bias) if each is not None]
 
 
-def _room(
+def room_for_gradients(
     joined: Tensor, weight: Tensor, bias: Tensor | None, needs: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     return (
@@ -159,8 +159,7 @@ def head_gradients(
         return Block(kept[:, chunk], projection.factors(chunk), None)
 
     rest = columns, class_weight, terms, cells, upstream, divisor, needs
-    gradients = compute_gradients(projection, chunks, block_of, recomputes, *rest)
-    return [gradient for gradient in gradients if gradient is not None]
+    return compute_gradients(projection, chunks, block_of, recomputes, *rest)
 
 
 @torch.library.register_fake("_trainops_cross_entropy::head_statistics")
@@ -172,4 +171,6 @@ def _(joined: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.register_fake("_trainops_cross_entropy::head_gradients")
 def _(joined: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> list[Tensor]:
-    return [each for each in _room(joined, weight, bias, arguments[-1]) if each is not None]
+    return [
+        each for each in room_for_gradients(joined, weight, bias, arguments[-1]) if each is not None
+    ]

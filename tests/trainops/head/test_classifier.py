@@ -204,16 +204,16 @@ def test_the_gathered_module_exports_to_onnx(kind, tmp_path):
     assert relative_error(torch.tensor(logits), expected) < 1e-5
 
 
-@pytest.mark.parametrize("kind", [KINDS[0], KINDS[3]], ids=["linear", "arcface"])
-@pytest.mark.slow
-def test_the_workspace_bounds_the_memory(device, kind):
+def check_workspace(device, kind, autocast=None):
     workspace = 2**20
     head = ShardedClassifier(16, 20_000, max_workspace_bytes=workspace, device=device, **kind)
     features = torch.randn(256, 16, device=device, requires_grad=True)  # 20 MiB of logits
     target = torch.randint(20_000, (256,), device=device)
 
     def step():
-        torch.autograd.grad(head(features, target), (features, head.weight))
+        with torch.autocast(device, autocast, enabled=autocast is not None):
+            loss = head(features, target)
+        torch.autograd.grad(loss, (features, head.weight))
 
     if device == "cuda":
         step()
@@ -225,6 +225,12 @@ def test_the_workspace_bounds_the_memory(device, kind):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             step()
         assert 0 < max(e.self_cpu_memory_usage for e in profiler.events()) <= head.weight.nbytes
+
+
+@pytest.mark.parametrize("kind", [KINDS[0], KINDS[3]], ids=["linear", "arcface"])
+@pytest.mark.slow
+def test_the_workspace_bounds_the_memory(device, kind):
+    check_workspace(device, kind)
 
 
 def captured():

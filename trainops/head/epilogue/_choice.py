@@ -1,0 +1,59 @@
+"""Which steps have their loss in the epilogue. The others take head/_passes.py."""
+
+import functools
+import warnings
+
+import torch
+
+from .._chunks import ALIGNMENT, Projection
+
+# The switch: GPUs such as "sm_90", or "cpu" for the plain stages. Add a GPU only once
+# tests/trainops/head/test_epilogue.py has passed on it, and it gains there:
+# `python -m benchmarks.head_epilogue` shows both.
+TARGETS: frozenset[str] = frozenset()
+# Rows times classes. This path has more launches, which a small product does not pay for.
+SMALLEST_PRODUCT = 1 << 28
+
+
+def serves(projection: Projection, has_mixed_labels: bool) -> bool:
+    if not TARGETS or has_mixed_labels or projection.sub_centres > 1 or projection.soft_cap:
+        return False
+    features, weight = projection.features, projection.weight
+    fits = torch.float16 not in (features.dtype, weight.dtype)  # it lacks the range for E
+    if features.is_cuda:  # Triton has no fast product for wider types, or for unaligned rows
+        fits = fits and features.dtype == torch.bfloat16 and features.shape[1] % ALIGNMENT == 0
+    is_large = features.shape[0] * weight.shape[0] >= SMALLEST_PRODUCT
+    return fits and is_large and _is_chosen(features.device)
+
+
+def target_of(device: torch.device) -> str:
+    if device.type != "cuda" or torch.version.hip:
+        return device.type
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def takes_kernels(device: torch.device) -> bool:
+    """Other devices take the plain stages."""
+    return device.type == "cuda"
+
+
+@torch.compiler.assume_constant_result
+def _is_chosen(device: torch.device) -> bool:
+    return target_of(device) in TARGETS and (device.type != "cuda" or _triton_runs())
+
+
+@functools.cache
+def _triton_runs() -> bool:
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # compiles its launcher
+    except Exception as error:
+        warnings.warn(
+            f"the head takes a slower path, since Triton does not run here: {error!r}. "
+            "It needs the triton package, a C compiler and Python's headers.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
