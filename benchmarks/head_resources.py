@@ -1,0 +1,108 @@
+"""What the head's Triton kernels take of a GPU: `python -m benchmarks.head_resources`.
+
+This compiles them ahead of time, so it needs no GPU. It fails if a kernel spills in a loop of
+products, outgrows the shared memory, or misses the tensor cores or the asynchronous copies.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from benchmarks.table import Table
+from trainops.head.epilogue import _kernels
+from trainops.head.epilogue._stages import Product
+
+# The shared memory that a program may have, and the instruction of the tensor cores.
+GPUS = {90: (227 * 1024, "HGMMA"), 80: (163 * 1024, "HMMA")}
+ROWS, CLASSES = 1024, 1 << 17
+
+
+def launch_cases() -> Iterator[str]:
+    """Launches the kernels on tensors without memory. Yields the name of each case after it."""
+
+    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    statistics, each_row, each_class = empty(ROWS, 6), empty(ROWS), empty(CLASSES)
+    labels, stale = empty(ROWS, dtype=torch.int64), empty(ROWS, dtype=torch.bool)
+    out = empty(ROWS, CLASSES, dtype=torch.bfloat16)
+    for width, kind in (512, "linear"), (2048, "linear"), (512, "margin"), (520, "all options"):
+        features, factors = (empty(n, width, dtype=torch.bfloat16) for n in (ROWS, CLASSES))
+        source = empty(CLASSES, width) if kind == "margin" else None
+        extra = each_class if kind == "all options" else None
+        product = Product(features, factors, extra, source)
+        options = statistics, labels, 0, extra, extra is not None
+        _kernels.add_statistics(product, *options, each_row, out)
+        yield f"{kind}, {width}"
+        _kernels.add_statistics(product, *options, None, None)
+        _kernels.write_exponentials(product, each_row, each_row, None, out)
+        yield f"{kind}, {width}, bounded"
+        if source is None:
+            _kernels.write_exponentials(product, each_row, each_row, stale, out)
+        else:
+            _kernels.unit_gradient(out, features, source, source)
+        yield f"{kind}, {width}, backward"
+
+
+def compile_for(gpu: int, kernel: Any, *arguments: Any, **options: int) -> Any:
+    """Specialised on the arguments, as a launch would be."""
+    target = GPUTarget("cuda", gpu, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    parsed, *specialised = kernel._pack_args(backend, options, *bind(*arguments, **options))
+    return triton.compile(ASTSource(kernel, *specialised), target, vars(parsed))
+
+
+def resources(gpu: int, compiled: Any) -> tuple[dict[str, Any], list[str]]:
+    """The figures, and what is wrong with them."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", text))
+    (room, instruction), shared = GPUS[gpu], compiled.metadata.shared
+    figures = {"Registers": usage["REG"], "Spilled bytes": usage["STACK"], "Shared bytes": shared}
+    faults = ["too much shared memory"] * (shared > room)
+    if "tt.dot" in compiled.asm["ttir"]:
+        loop = min((body for body in _loops(text) if instruction in body), key=len, default="")
+        faults += [f"no {name}" for name in (instruction, "LDGSTS") if name not in loop]
+        faults += ["spills between products"] * bool(re.search(r"\b(LDL|STL)", loop))
+    return figures, faults
+
+
+def _loops(sass: str) -> Iterator[str]:
+    """The code that each backward branch repeats."""
+    code = {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)}
+    for end, line in code.items():
+        if branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", line):
+            yield "\n".join(code[at] for at in range(int(branch[1], 16), end, 16))
+
+
+def run() -> list[Table]:
+    table = Table(f"The head's kernels under Triton {triton.__version__}", "Compiled, not run.")
+    with patch.object(_kernels, "_launch") as launch:
+        for case in launch_cases():
+            for (kernel, _, *arguments), options in launch.call_args_list:
+                for gpu in GPUS:
+                    compiled = compile_for(gpu, kernel, *arguments, **options)
+                    figures, faults = resources(gpu, compiled)
+                    place = {"Case": case, "Kernel": kernel.__name__, "GPU": f"sm_{gpu}"}
+                    table.rows.append({**place, **figures, "Faults": ", ".join(faults)})
+            launch.reset_mock()
+    return [table]
+
+
+if __name__ == "__main__":
+    (table,) = run()
+    print(table)
+    raise SystemExit(any(row["Faults"] for row in table.rows))
