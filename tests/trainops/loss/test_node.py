@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA
 
 
 def natively(case, *args):
-    target = {} if torch.cuda.is_available() else {"TORCH_CUDA_ARCH_LIST": "9.0"}
+    target = {} if torch.cuda.is_available() else {"TORCH_CUDA_ARCH_LIST": "8.0"}
     with patch.dict(os.environ, target):
         assert _extension.available("cross_entropy")
     with patch.object(_stages, "load_kernels", return_value=True):
