@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torchvision.models import resnet50
 
+from trainops.batchnorm.stages._activations import RELU
 from trainops.runtime import _extension
 
 from .measure import gpu_time, nccl_group
@@ -25,8 +26,8 @@ def merge_seconds(channels: int, ranks: int) -> float:
     assert _extension.available("batchnorm")
     kernels = torch.ops._trainops_batchnorm
     x = torch.randn(16, 14, 14, channels, device="cuda", dtype=torch.bfloat16).movedim(3, 1)
-    rows = kernels.collect_moments(x).repeat(ranks, 1)
-    return gpu_time(lambda: kernels.transform(x, None, rows, None, None, 1e-5, False, 0.0))
+    rows = kernels.collect_moments(x, None).repeat(ranks, 1)
+    return gpu_time(lambda: kernels.transform(x, None, None, rows, None, None, 1e-5, *RELU))
 
 
 def run() -> list[Table]:

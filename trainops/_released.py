@@ -11,7 +11,7 @@ import types
 # Released path: (present path, the classes that pickles name).
 _MOVED = {
     "_groups": ("runtime._groups", "GroupHandle"),
-    "batchnorm._module": ("batchnorm._layer", "SyncBN SyncBNAct"),
+    "batchnorm._module": ("batchnorm._converted", "SyncBN SyncBNAct"),
     "batchnorm._plain": ("batchnorm.conversion._plain", "PlainBatchNorm"),
     "batchnorm._scope": ("batchnorm.fusion._scope", "Scope"),
     "cross_entropy._classifier": ("head._classifier", "ShardedClassifier"),

@@ -6,6 +6,7 @@
 
 from ._layer import SyncBN
 from ._recompute import recompute_statistics
+from .conversion import _foreign
 from .conversion._convert import (
     convert_sync_batchnorm,
     folded_layers,
@@ -21,3 +22,5 @@ __all__ = [
     "recompute_statistics",
     "revert_sync_batchnorm",
 ]
+
+_foreign.install()

@@ -1,7 +1,7 @@
 """The SyncBN layer: its options, and the record that it makes of each call."""
 
 import itertools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -9,23 +9,27 @@ from torch.distributed import ProcessGroup
 
 from ..runtime import _torch_private as private
 from ..runtime._groups import HasGroup
-from ..runtime._torch_private import BatchNorm
 from .fusion import _compiler_pass
 from .fusion._folding import FUSED, UNFUSED
+from .fusion._placeholder import materialise
 from .fusion._run import run_fused
-from .fusion._scope import is_watched
-from .fusion._spellings import module_as_activation
 from .paths import _choice, _debug
 from .paths._call import NO_UPDATE, Call, Running
 from .paths._compiled import is_compiling_to_run
 from .paths._replicas import Replicable
-from .stages._activations import IDENTITY, Activation, parse_activation
-from .stages._settings import check_input, fit_residual
+from .stages._activations import Activation, parse_activation
+from .stages._settings import check_input, check_mask, fit_residual
 
 _numbers = itertools.count()
+DEFAULTS = {
+    "activation": None,
+    "negative_slope": 0.01,
+    "fix_gamma": False,
+    "use_global_stats": False,
+}
 
 
-class SyncBN(BatchNorm, HasGroup, Replicable):
+class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
     """Batch norm over all ranks or DataParallel replicas: `activation(bn(x) + residual)`.
 
     Takes (batch, channels, ...) in any layout and floating dtype, and returns the same. The first
@@ -38,7 +42,14 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
             "gelu", "gelu_tanh", "elu", "mish" or None.
         fix_gamma: Holds the scale at 1, with no gradient.
         use_global_stats: Normalises with the running statistics in training too.
+        bias: False leaves out the shift.
     """
+
+    _options: tuple[str, ...] = tuple(DEFAULTS)
+    activation: str | None
+    negative_slope: float
+    fix_gamma: bool
+    use_global_stats: bool
 
     # Set by conversion: the class to revert to, how much to fuse, what comes before the layer, such
     # as "conv", and what follows it, such as "add+relu".
@@ -64,6 +75,7 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
         use_global_stats: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bias: bool = True,
     ) -> None:
         if num_features < 1:
             raise ValueError(f"num_features must be 1 or more, not {num_features}.")
@@ -74,48 +86,68 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
         if use_global_stats and not track_running_stats:
             raise ValueError("use_global_stats needs running statistics: set track_running_stats.")
         parse_activation(activation, negative_slope)
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        self._configure(
-            process_group, sync, activation, negative_slope, fix_gamma, use_global_stats
-        )
+        options: Any = {"device": device, "dtype": dtype}
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, None, **options)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.activation, self.negative_slope = activation, negative_slope
+        self.fix_gamma, self.use_global_stats = fix_gamma, use_global_stats
+        self._configure(process_group, sync)
 
-    def _configure(
-        self,
-        process_group: ProcessGroup | None,
-        sync: bool = True,
-        activation: str | None = None,
-        negative_slope: float = 0.01,
-        fix_gamma: bool = False,
-        use_global_stats: bool = False,
-    ) -> None:
-        self.process_group = process_group
-        self.sync = sync
-        self.activation = activation
-        self.negative_slope = negative_slope
-        self.fix_gamma = fix_gamma
-        self.use_global_stats = use_global_stats
-        self._number = next(_numbers)
+    def _configure(self, process_group: ProcessGroup | None, sync: bool = True) -> None:
+        self.process_group, self.sync, self._number = process_group, sync, next(_numbers)
         _debug.read_setting()
-        if fix_gamma and self.weight is not None:
+        if self.fix_gamma and self.weight is not None:
             self.weight.requires_grad_(False)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._forward(x, residual, parse_activation(self.activation, self.negative_slope))
+    def reset_parameters(self) -> None:
+        """torch 2.11's own expects a bias."""
+        self.reset_running_stats()
+        for parameter, value in (self.weight, 1), (self.bias, 0):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
+        """`mask` has the shape of x without its channels. Where it is False, x is padding."""
+        return self._forward(x, residual, self._activation(), mask=mask)
+
+    def _activation(self) -> Activation:
+        return parse_activation(self.activation, self.negative_slope)
+
+    def _exchanges(self) -> bool:
+        uses_batch = self.training and not self.use_global_stats
+        return uses_batch and self.sync and self._group.resolve() is not None
 
     def _forward(
-        self, x: Tensor, residual: Tensor | None, activation: Activation, may_wait: bool = True
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        activation: Activation,
+        may_wait: bool = True,
+        mask: Tensor | None = None,
     ) -> Tensor:
         if type(x) is not Tensor and isinstance(x, torch.fx.Proxy):  # one node, like torch's own
             name = x.tracer.path_of_module(self)
             arguments = (x,) if residual is None else (x, residual)
-            return x.tracer.create_proxy("call_module", name, arguments, {})
-        if not torch.compiler.is_compiling():
+            return x.tracer.create_proxy(
+                "call_module", name, arguments, {} if mask is None else {"mask": mask}
+            )
+        if torch.compiler.is_compiling():
+            if self._fusion_level() and is_compiling_to_run():
+                _compiler_pass.install()
+        elif mask is None:
             return run_fused(self, x, residual, activation, may_wait)
-        if self._fusion_level() and is_compiling_to_run():
-            _compiler_pass.install()
+        else:
+            x, residual = materialise(x), materialise(residual)
         check_input(x, self.num_features)
         residual = None if residual is None else fit_residual(residual, x)
-        return _choice.run(self._call(x, residual, activation))
+        call = self._call(x, residual, activation)
+        if mask is not None:
+            check_mask(mask, x)
+            call.mask = mask
+        return _choice.run(call)
 
     def _call(self, x: Tensor, residual: Tensor | None, activation: Activation) -> Call:
         # Small batches are bound by the host, so this avoids Module.__getattr__, which is slow.
@@ -153,10 +185,19 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
         after = self._fused_after()
         return "+".join(filter(None, [self._source, "bn", after])) if self._source else after
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            "torch.jit.script takes only torch's own layers. Call "
+            "trainops.revert_sync_batchnorm(model) first, or use torch.export."
+        )
+
+    def _get_name(self) -> str:
+        return type(self).__qualname__.rpartition(".")[2]
+
     def extra_repr(self) -> str:
         unusual = {
             "sync": None if self.sync else "False",
-            "activation": self.activation,
+            "activation": "activation" in self._options and self.activation,
             "fix_gamma": self.fix_gamma,
             "use_global_stats": self.use_global_stats,
             "fused": self._fused(),
@@ -164,51 +205,5 @@ class SyncBN(BatchNorm, HasGroup, Replicable):
         return ", ".join([super().extra_repr(), *(f"{k}={v}" for k, v in unusual.items() if v)])
 
 
-class SyncBNAct(SyncBN):
-    """A converted timm `BatchNormAct2d`, which carries its own dropout and activation."""
-
-    drop: nn.Module
-    act: nn.Module
-    _fuses_act = False
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if isinstance(x, torch.fx.Proxy):
-            return self.act(self.drop(self._as_function(x, residual)))
-        if (
-            not torch.compiler.is_compiling()
-            and self.activation is None
-            and (fused := self._own_activation())
-        ):
-            return self._forward(x, residual, fused)
-        return self.act(self.drop(self._without_act(x, residual)))
-
-    def _as_function(self, x: Any, residual: Any) -> Any:
-        """For torch.fx: the batch norm alone, so that `drop` and `act` keep their own nodes."""
-        layer = x.tracer.create_proxy("get_attr", x.tracer.path_of_module(self), (), {})
-        return x.tracer.create_proxy("call_method", "_without_act", (layer, x, residual), {})
-
-    def _without_act(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        own = parse_activation(self.activation, self.negative_slope)
-        return self._forward(x, residual, own, may_wait=False)
-
-    def _own_activation(self) -> Activation | None:
-        """What `act(drop(z))` comes to, if that can be fused."""
-        drop, act = private.children(self).get("drop"), private.children(self).get("act")
-        if (
-            not self._fuses_act
-            or drop is None
-            or act is None
-            or is_watched(drop)
-            or is_watched(act)
-        ):
-            return None
-        if type(drop) is not nn.Identity and not (type(drop) is nn.Dropout and drop.p == 0):
-            return None
-        return IDENTITY if type(act) is nn.Identity else module_as_activation(act)
-
-    def _fusion_level(self) -> int:
-        return max(self._level, FUSED if self._fuses_act else UNFUSED)
-
-    def _fused_after(self) -> str | None:
-        activation = self._own_activation()
-        return self._fusion if activation is None or activation.is_identity() else str(activation)
+# Training scripts look for torch's layers by name too. Pickles go by the qualified name.
+SyncBN.__name__ = nn.SyncBatchNorm.__name__

@@ -77,12 +77,15 @@ class _Collector:
         self.total = self.mean.new_zeros(1 + 2 * len(self.mean), dtype=torch.float64)
         self.counts_input = True
         self.group = None
-        if isinstance(layer, nn.SyncBatchNorm) or (isinstance(layer, SyncBN) and layer.sync):
+        if isinstance(layer, SyncBN):
+            self.group = layer._group.resolve() if layer.sync else None
+        elif isinstance(layer, nn.SyncBatchNorm):
             self.group = _groups.resolve(layer.process_group)
 
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = args[0] if args else kwargs["x" if "x" in kwargs else "input"]
-        row = stages_for(x).collect_moments(x if self.counts_input else x[:0])
+        x, mask = (x, kwargs.get("mask")) if self.counts_input else (x[:0], None)
+        row = stages_for(x).collect_moments(x, mask)
         self.total = merge_moments(torch.stack([self.total, row]))
         self.assign(*mean_and_variance(_over_ranks(row, self.group)))
 

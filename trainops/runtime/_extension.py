@@ -5,6 +5,7 @@ libraries register torch ops and use no Python API: they need no Python headers,
 serves every Python version.
 """
 
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -23,6 +25,7 @@ import torch
 LIBRARIES = ("batchnorm", "cross_entropy", "capture")
 _SOURCES = Path(__file__).parents[1] / "csrc"
 _COMPILE_SCRIPT = Path(__file__).with_name("_compile.py")
+_LONGEST_BUILD_SECONDS = 3600
 
 _loaded: dict[str, bool] = {}
 _loading = threading.Lock()
@@ -38,8 +41,28 @@ def available(library: str) -> bool:
     if library not in _loaded:
         with _loading:
             if library not in _loaded:
+                check_architectures(_visible_gpus())
                 _loaded[library] = _load_or_warn(library)
     return _loaded[library]
+
+
+def is_loading() -> bool:
+    return _loading.locked()
+
+
+def check_architectures(gpus: set[tuple[int, int]]) -> None:
+    """Code for X.Y runs on a later X.Z, and with +PTX on any later GPU."""
+    chosen = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    entries = [re.fullmatch(r"(\d+)\.(\d+)[af]?(\+PTX)?", e) for e in re.findall(r"[^; ]+", chosen)]
+    if not entries or None in entries:  # such as "Hopper", which torch expands
+        return
+    built = [((int(entry[1]), int(entry[2])), entry[3]) for entry in entries if entry]
+    for gpu in sorted(gpus):
+        if not any(target <= gpu and (ptx or target[0] == gpu[0]) for target, ptx in built):
+            raise ExtensionError(
+                f"TORCH_CUDA_ARCH_LIST={chosen} leaves out this machine's GPU. Add "
+                f"{gpu[0]}.{gpu[1]} to it, or unset it."
+            )
 
 
 def _load_or_warn(library: str) -> bool:
@@ -71,8 +94,9 @@ def cached_path(library: str) -> Path:
     """Where `library` is, or will be, kept for these sources, this torch and these GPUs."""
     if torch.version.cuda is None:
         raise ExtensionError(f"torch {torch.__version__} has no CUDA. Install a CUDA build.")
+    host = platform.machine(), *platform.libc_ver()
     key = hashlib.sha256(
-        f"{torch.__version__} {torch.version.cuda} {platform.machine()} {_architectures()}".encode()
+        f"{torch.__version__} {torch.version.cuda} {host} {_architectures()}".encode()
     )
     shared = [path for path in _SOURCES.iterdir() if path.is_file()]
     for source in sorted([*shared, *(_SOURCES / library).iterdir(), _COMPILE_SCRIPT]):
@@ -110,7 +134,10 @@ def _compile(library: str, cuda_home: Path, target: Path) -> None:
     )
     prefix = f"{target.stem}-build-"
     for abandoned in target.parent.glob(f"{prefix}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
+        # On a shared folder the lock may be local, and a young build another machine's.
+        with contextlib.suppress(OSError):
+            if time.time() - abandoned.stat().st_mtime > _LONGEST_BUILD_SECONDS:
+                shutil.rmtree(abandoned)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder:
         # A child process, because torch takes these settings from the environment on import.
         result = subprocess.run(
@@ -133,7 +160,8 @@ def _compile(library: str, cuda_home: Path, target: Path) -> None:
                 f"the {library} kernels did not compile. `trainops doctor` checks the compilers, "
                 f"and the whole output is in {log}.\n" + "\n".join(e[:300] for e in errors[-5:])
             )
-        os.replace(Path(folder) / f"trainops_{library}.so", target)
+        if not target.exists():  # another machine may have it mapped by now
+            os.replace(Path(folder) / f"trainops_{library}.so", target)
 
 
 def find_cuda_home() -> Path:
@@ -159,22 +187,27 @@ def find_cuda_home() -> Path:
         here = re.search(r"_HERE_=(.+)", plan)
         if here and f"__CUDACC_VER_MAJOR__={wanted} " in plan:
             return Path(here[1]).parent
+    fix = f"run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]=={torch.version.cuda}.*'`"
+    if int(wanted) < 13:  # its wheel of that name holds only ptxas
+        fix = f"NVIDIA's CUDA Toolkit {torch.version.cuda}, since pip has no nvcc for it"
     raise ExtensionError(
         f"found no working nvcc for CUDA {wanted} (tried {', '.join(map(str, candidates))}). "
-        "Install g++ and run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]=="
-        f"{torch.version.cuda}.*'`, or set CUDA_HOME to a CUDA {wanted} toolkit."
+        f"Install g++ and {fix}, or set CUDA_HOME to a CUDA {wanted} toolkit."
     )
 
 
 def _architectures() -> str:
     if chosen := os.environ.get("TORCH_CUDA_ARCH_LIST"):
         return chosen
-    found = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-    if not found:
+    if not (found := _visible_gpus()):
         raise ExtensionError(
             "there is no GPU to build for. Name one, as in TORCH_CUDA_ARCH_LIST=9.0."
         )
     return ";".join(f"{major}.{minor}" for major, minor in sorted(found))
+
+
+def _visible_gpus() -> set[tuple[int, int]]:
+    return {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
 
 
 def _cache_folder() -> Path:

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from ._subgroups import GroupSize, check_size, own_subgroup
 from ._torch_private import group_by_name
 
 
@@ -46,39 +47,51 @@ class GroupHandle:
 
     Copies share the group. A pickle keeps its name and ranks, and finds it again where a group
     with both exists. Otherwise using it is an error: a lost subgroup never becomes the world.
+    Given a `size`, a pickle keeps that, and stands for the subgroup of whichever rank loads it.
     """
 
-    _FORMAT = 1
+    _FORMAT = 2
+    _size: GroupSize | None = None
 
-    def __init__(self, group: ProcessGroup | None) -> None:
+    def __init__(self, group: ProcessGroup | None, size: GroupSize | None = None) -> None:
         self._group = None if group is None else resolve(group)
         self._lost: tuple[str, list[int]] | None = None
         self._ranks = None if group is None else dist.get_process_group_ranks(group)
         self._is_world = group is not None and group is dist.group.WORLD
+        if size is not None:
+            if group is not None:
+                raise ValueError("pass a process_group or a group_size, not both.")
+            check_size(size)
+            self._size = size
+            own_subgroup(size)
 
     def get(self) -> ProcessGroup | None:
         """The group as the user gave it; None stands for the default."""
         if self._lost is not None:
             self._group = _find(*self._lost)
             self._lost = None
-        return self._group
+        return self._group if self._size is None else own_subgroup(self._size)
 
     def resolve(self) -> ProcessGroup | None:
+        if self._size is not None:
+            return own_subgroup(self._size)
         return resolve(self.get()) if self._group is None else self._group
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GroupHandle":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._size is not None:
+            return {"format": 2, "subgroup": None, "size": self._size}
         subgroup = self._lost
         if self._group is not None and self._ranks is not None and not self._is_world:
             subgroup = (str(self._group.group_name), self._ranks)
-        return {"format": self._FORMAT, "subgroup": subgroup}
+        return {"format": 1, "subgroup": subgroup}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > self._FORMAT:
             raise ValueError("this module was saved by a newer trainops. Upgrade to load it.")
-        self._group, self._is_world = None, False
+        self._group, self._is_world, self._size = None, False, state.get("size")
         self._lost = state["subgroup"]
         self._ranks = self._lost and self._lost[1]
 

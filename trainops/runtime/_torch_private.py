@@ -20,6 +20,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch, _pytree
 
+from . import _callers
+
 BatchNorm = _BatchNorm
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 pytree = _pytree
@@ -101,6 +103,29 @@ def is_rerouted(module: nn.Module) -> bool:
     return "forward" in module.__dict__ or module._compiled_call_impl is not None
 
 
+def running_modules() -> list[nn.Module]:
+    """Those whose call this thread is in, from the innermost outwards."""
+    code = nn.Module._call_impl.__code__
+    return [frame.f_locals["self"] for _, frame in _callers.callers() if frame.f_code is code]
+
+
+def replica_outcomes() -> dict[int, Any]:
+    """In a thread of DataParallel: each ended replica's result, or its error with a `reraise`."""
+    for module, frame in _callers.callers():
+        if module == "torch.nn.parallel.parallel_apply" and "results" in frame.f_locals:
+            return frame.f_locals["results"]
+    return {}
+
+
+def answer_fuse_modules(kind: type, fuser: Callable[..., Any]) -> None:
+    """Has fuse_modules call `fuser` where a layer of `kind` stands in a batch norm's place."""
+    from torch.ao.quantization import fuser_method_mappings
+
+    table: Any = fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+    for kinds in list(table):
+        table.setdefault(tuple(kind if issubclass(k, _BatchNorm) else k for k in kinds), fuser)
+
+
 def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
     """What the module under `prefix` gets back as `local_metadata`. A plain dict keeps none."""
     return state_dict._metadata[prefix[:-1]] if hasattr(state_dict, "_metadata") else {}
@@ -125,6 +150,15 @@ def saved_tensor_hooks() -> object:
 
 def is_jit_tracing() -> bool:
     return torch._C._is_tracing()
+
+
+def is_in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_transformed() -> bool:
+    """Either of the two above, in one call."""
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def is_exporting() -> bool:
@@ -293,29 +327,50 @@ def shows_communicators() -> bool:
     return hasattr(dist.ProcessGroupNCCL, "_comm_ptr")
 
 
-def communicator_and_timeout(group: ProcessGroup, device: torch.device) -> tuple[int, float]:
-    """The address of the group's NCCL communicator, or 0 if it is hidden, and seconds."""
-    try:
-        backend: Any = group._get_backend(device)
-        return backend._comm_ptr(), backend.options._timeout.total_seconds()
-    except AttributeError:
-        return 0, 0.0
+def communicator(group: ProcessGroup, device: torch.device) -> int:
+    """The address of the group's NCCL communicator, or 0 if it is hidden."""
+    return getattr(group._get_backend(device), "_comm_ptr", int)()
 
 
-def timeout_of(group: ProcessGroup, device: torch.device) -> float:
-    backend: Any = group._get_backend(device)
-    return backend.options._timeout.total_seconds()
+def timeout_of(group: ProcessGroup, device: torch.device | None = None) -> float:
+    """As it is now, in seconds. A backend that hides it is taken to have torch's default."""
+    options = getattr(group._get_backend(device or group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
 
-def before_group_shutdown(callback: Callable[[], None]) -> None:
-    """torch has no hook in destroy_process_group."""
-    shutdown = ProcessGroup.shutdown
+def before_group_ends(callback: Callable[[ProcessGroup], None], ways: Sequence[str]) -> None:
+    """`ways` are "shutdown" and "abort". torch has no hook in either."""
 
-    def call_first(group: ProcessGroup) -> None:
-        callback()
-        shutdown(group)
+    def wrapped(end: Callable[[ProcessGroup], None]) -> Callable[[ProcessGroup], None]:
+        def call_first(group: ProcessGroup) -> None:
+            callback(group)
+            end(group)
 
-    ProcessGroup.shutdown = call_first  # type: ignore[method-assign,assignment]
+        return call_first
+
+    for way in ways:
+        setattr(ProcessGroup, way, wrapped(getattr(ProcessGroup, way)))
+
+
+def let_ddp_take_on_cpu(kind: type) -> None:
+    """DDP refuses every SyncBatchNorm on a CPU, where torch's own cannot run."""
+    check = DistributedDataParallel._passing_sync_batchnorm_handle
+
+    def check_others(ddp: DistributedDataParallel, model: nn.Module) -> None:
+        for layer in model.modules():
+            if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, kind):
+                check(ddp, layer)
+
+    DistributedDataParallel._passing_sync_batchnorm_handle = check_others  # type: ignore[method-assign,assignment]
+
+
+def joinables(join: Any) -> list[Any]:
+    return join._joinables
+
+
+def throw_on_early_termination(join: Any) -> None:
+    join._throw_on_early_termination = True
+    join._set_joinable_configs()
 
 
 def stop_ddp_timing(ddp: DistributedDataParallel) -> None:

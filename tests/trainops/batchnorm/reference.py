@@ -157,7 +157,7 @@ def check(case, device, group=None, wrap=lambda layer: layer):
     layer = make_layer(case, device, group)
     x, residual, dy = (torch.randn(case.shape, device=device).to(case.dtype) for _ in range(3))
     x = 2 * x + 1
-    expected = _reference_step(case, layer, x, residual, dy)
+    expected = reference_step(case, layer, x, residual, dy)
 
     mine = slice(None)
     if case.batches:
@@ -192,7 +192,7 @@ def check(case, device, group=None, wrap=lambda layer: layer):
     return [buffer.tolist() for buffer in layer.buffers()]
 
 
-def _reference_step(case, layer, x, residual, dy):
+def reference_step(case, layer, x, residual, dy):
     plain = nn.BatchNorm1d(case.shape[1], 1e-3, case.momentum, case.affine, case.track)
     plain.to(x.device, torch.float64).train(case.mode == "train")
     plain.load_state_dict(layer.state_dict())

@@ -103,12 +103,6 @@ def test_empty_batch_leaves_the_buffers(device, shape):
     assert layer.weight.grad.tolist() == layer.bias.grad.tolist() == [0, 0, 0]
 
 
-def test_double_backward_is_refused(device):
-    x = torch.randn(4, 3, device=device, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="no double backward"):
-        torch.autograd.grad(SyncBN(3, device=device)(x).sin().sum(), x, create_graph=True)
-
-
 @pytest.mark.parametrize(
     ("inputs", "error", "message"),
     [

@@ -2,9 +2,9 @@
 
 import ast
 import inspect
+import time
 import warnings
 from collections import OrderedDict
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.trainops.batchnorm.paths.test_replicas import apply_in_threads
 from trainops.runtime import _torch_private as private
 
 ROOT = Path(__file__).parents[3]
@@ -300,9 +301,11 @@ def _finds_a_group_while_it_lives():
     group = dist.new_group()
     assert private.group_by_name(group.group_name) is group and private.is_alive(group)
     assert private.timeout_of(dist.group.WORLD, torch.device("cpu")) == 120
-    private.before_group_shutdown(partial((calls := []).append, "called"))
+    assert private.communicator(group, torch.device("cpu")) == 0
+    private.before_group_ends((calls := []).append, ["shutdown", "abort"])
+    group.abort()
     dist.destroy_process_group(group)
-    assert not private.is_alive(group) and calls
+    assert not private.is_alive(group) and calls == [group, group]
 
 
 def test_groups(ranks):
@@ -330,11 +333,11 @@ def test_shows_communicators():
 
 def _reads_the_communicator():
     dist.all_reduce(x := torch.ones(1, device="cuda"))
-    return private.communicator_and_timeout(dist.group.WORLD, x.device)
+    return private.communicator(dist.group.WORLD, x.device), private.timeout_of(dist.group.WORLD)
 
 
 @pytest.mark.gpu
-def test_communicator_and_timeout(ranks):
+def test_communicator(ranks):
     ((address, timeout),) = ranks(1, "nccl").run(_reads_the_communicator)
     assert address and timeout == 120
 
@@ -350,3 +353,59 @@ def test_size_guards():
     example = next(iter(program.graph.nodes)).meta["val"]
     ((rule, file, _),) = private.size_guards(example)
     assert (rule, file) == (f"({example.shape[0]} % 4) == 0", __file__)
+
+
+def _passes_ddp():
+    class Spared(nn.SyncBatchNorm):
+        pass
+
+    private.let_ddp_take_on_cpu(Spared)
+    wrapped = DistributedDataParallel(Spared(3))
+    with pytest.raises(ValueError, match="only work with GPU"):
+        DistributedDataParallel(nn.SyncBatchNorm(3))
+    join = wrapped.join()
+    assert private.joinables(join) == [wrapped]
+    private.throw_on_early_termination(join)
+    assert wrapped._join_config.throw_on_early_termination
+
+
+def test_let_ddp_take_on_cpu_and_join(ranks):
+    ranks(2).run(_passes_ddp)
+
+
+def test_answer_fuse_modules():
+    class Norm(nn.BatchNorm1d):
+        pass
+
+    private.answer_fuse_modules(Norm, lambda is_qat, linear, norm: nn.Tanh())
+    model = torch.ao.quantization.fuse_modules(nn.Sequential(nn.Linear(3, 3), Norm(3)), ["0", "1"])
+    assert type(model[0]) is nn.Tanh
+
+
+def test_transforms():
+    seen = []
+
+    def look(x):
+        seen.append((private.is_in_torch_func(), private.is_transformed()))
+        return x.sum()
+
+    look(torch.ones(1)), torch.func.grad(look)(torch.ones(1))
+    assert seen == [(False, False), (True, True)]
+
+
+def test_running_modules():
+    model, seen = nn.Sequential(nn.Identity()), []
+    model[0].register_forward_hook(lambda *_: seen.extend(private.running_modules()))
+    model(0)
+    assert seen == [model[0], model]
+
+
+def test_replica_outcomes():
+    def wait_for_the_other():
+        while not private.replica_outcomes():
+            time.sleep(0.01)
+        with pytest.raises(ZeroDivisionError):
+            private.replica_outcomes()[1].reraise()
+
+    with pytest.raises(ZeroDivisionError):
+        apply_in_threads([wait_for_the_other, lambda: 1 / 0], [(), ()])

@@ -4,31 +4,31 @@ Layers change class in place. So parameters, buffers, hooks, mode and every refe
 stay as they are.
 """
 
+from collections.abc import Iterable
 from typing import Literal, TypeVar
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
 from ...runtime import _torch_private as private
-from ...runtime._groups import GroupHandle, resolve
+from ...runtime._groups import GroupHandle
+from ...runtime._subgroups import GroupSize
 from ...runtime._torch_private import BatchNorm
-from .._layer import SyncBN, SyncBNAct
+from .._layer import DEFAULTS, SyncBN
 from ..fusion._folding import ALWAYS_FOLDED, FOLDED_WHERE_FASTER, FUSED
 from ..fusion._scope import SCOPE, Scope
+from ._classes import sync_class
 from ._patterns import mark_fusions
 from ._plain import PlainBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_TORCH_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_TIMM_LAYERS = ("BatchNormAct2d", "SyncBatchNormAct")
 _NORM_AFTER: dict[type, type[nn.Module]] = {
     nn.Conv1d: nn.BatchNorm1d,
     nn.Conv2d: nn.BatchNorm2d,
     nn.Conv3d: nn.BatchNorm3d,
 }
 _LEVELS = {False: FUSED, True: FOLDED_WHERE_FASTER, "always": ALWAYS_FOLDED}
-_OPTIONS = ("activation", "negative_slope", "fix_gamma", "use_global_stats")
 
 
 def convert_sync_batchnorm(
@@ -37,6 +37,8 @@ def convert_sync_batchnorm(
     *,
     fuse: bool = False,
     fold: bool | Literal["always"] = True,
+    group_size: GroupSize | None = None,
+    skip: Iterable[str | type[nn.Module]] = (),
 ) -> Model:
     """Turns every batch norm in `model` into a SyncBN, in place, and returns the model.
 
@@ -46,29 +48,33 @@ def convert_sync_batchnorm(
             its kernels. `fused_layers` tells which.
         fold: With `fuse`, also folds a layer into the 1x1 convolution before it, where that is
             faster: `folded_layers` tells which. False never does; "always" does wherever it can.
+        group_size: Synchronises each run of that many ranks, or with "node" each machine. "world"
+            gives all ranks a communicator that DDP does not use. Pass it on every rank.
+        skip: Names or classes of modules whose batch norms stay as they are.
 
     Raises:
         TypeError: For a subclass whose own behaviour would be lost. The model is then unchanged.
     """
-    resolve(process_group)
     if fold not in _LEVELS:
         raise ValueError(f"fold must be True, False or 'always', not {fold!r}.")
-    classes = {
-        layer: _sync_class(name, layer)
+    group, skipped = GroupHandle(process_group, group_size), _skipped(model, skip)
+    layers = {
+        name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, BatchNorm) and not isinstance(layer, SyncBN)
+        if isinstance(layer, BatchNorm) and layer not in skipped
     }
-    for layer, sync_class in classes.items():
-        origin, group = type(layer), vars(layer).pop("process_group", None)
-        layer.__class__ = sync_class
+    classes = {m: sync_class(name, m) for name, m in layers.items() if not isinstance(m, SyncBN)}
+    for layer, new_class in classes.items():
+        origin, own_group = type(layer), vars(layer).pop("process_group", None)
+        layer.__class__ = new_class
         assert isinstance(layer, SyncBN)
-        options = {name: getattr(layer, name) for name in _OPTIONS if origin is PlainBatchNorm}
-        layer._configure(group, **options)
+        if origin is not PlainBatchNorm:
+            vars(layer).update({name: DEFAULTS[name] for name in layer._options})
+        layer._configure(own_group)
         layer._origin = origin
-    if process_group is not None:
-        for module in model.modules():
-            if isinstance(module, SyncBN):
-                module._group = GroupHandle(process_group)
+    if process_group is not None or group_size is not None:
+        for layer in layers.values():
+            layer._group = group  # type: ignore[assignment]
     if fuse:
         _unfuse(model)
         mark_fusions(model, _LEVELS[fold])
@@ -91,10 +97,11 @@ def revert_sync_batchnorm(model: Model) -> Model:
         del state["sync"], state["_number"]
         if layer.fix_gamma and layer.weight is not None:
             nn.init.ones_(layer.weight)
-        if origin in (None, PlainBatchNorm) or layer.activation or layer.use_global_stats:
+        has_options = state.get("use_global_stats") or not layer._activation().is_identity()
+        if origin in (None, PlainBatchNorm) or has_options:
             origin = PlainBatchNorm
         else:
-            for name in _OPTIONS:
+            for name in layer._options:
                 del state[name]
         if issubclass(origin, nn.SyncBatchNorm):
             state["process_group"] = group.get()
@@ -116,31 +123,18 @@ def folded_layers(model: nn.Module) -> list[str]:
     return [name for name, m in model.named_modules() if isinstance(m, SyncBN) and m._was_folded]
 
 
-def _sync_class(name: str, layer: nn.Module) -> type[SyncBN]:
-    # `class Norm(nn.BatchNorm2d)` with only a constructor of its own loses nothing.
-    additions = {"forward"} & set(vars(layer))
-    for base in type(layer).__mro__:
-        from_timm = base.__module__.startswith("timm.") and base.__name__ in _TIMM_LAYERS
-        if from_timm or base in (*_TORCH_LAYERS, BatchNorm, PlainBatchNorm):
-            break
-        additions |= {
-            key
-            for key, value in vars(base).items()
-            if key not in ("__init__", "__dict__", "__weakref__", "_check_input_dim")
-            and not key.startswith("__annotate")
-            and hasattr(value, "__get__")
-        }
-    if not additions:
-        return SyncBNAct if from_timm and hasattr(layer, "act") else SyncBN
-    fix = (
-        "Run one forward pass first, so that it takes its final class."
-        if isinstance(layer, nn.modules.lazy.LazyModuleMixin)
-        else "Replace it with a SyncBN yourself, or convert the other submodules one by one."
-    )
-    raise TypeError(
-        f"cannot convert {name or 'the model'!r}: {type(layer).__name__} has its own "
-        f"{', '.join(sorted(additions)[:3])}, which SyncBN would drop. {fix}"
-    )
+def _skipped(model: nn.Module, skip: Iterable[str | type[nn.Module]]) -> set[nn.Module]:
+    named, found = dict(model.named_modules(remove_duplicate=False)), []
+    for entry in [skip] if isinstance(skip, str | type) else skip:
+        if isinstance(entry, type):
+            found += [module for module in named.values() if isinstance(module, entry)]
+        elif entry in named:
+            found.append(named[entry])
+        else:
+            raise ValueError(
+                f"skip takes classes and names of modules. The model has no {entry!r}."
+            )
+    return {part for module in found for part in module.modules()}
 
 
 def _unfuse(model: nn.Module) -> None:

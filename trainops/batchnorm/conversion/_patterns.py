@@ -2,11 +2,12 @@
 
 import warnings
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from torch import fx, nn
 
-from .._layer import SyncBN, SyncBNAct
+from .._converted import SyncBNAct, SyncBNSubclass
+from .._layer import SyncBN
 from ..fusion import _folding
 from ..fusion._scope import Route, Scope
 from ..fusion._spellings import (
@@ -40,6 +41,8 @@ def mark_fusions(model: nn.Module, level: int) -> None:
     opaque: dict[nn.Module, str] = {}
     claims: dict[tuple[nn.Module, bool], tuple[nn.Module, Match]] = {}
     for module in _inside_out(model, set()):
+        if isinstance(module, SyncBNSubclass):
+            continue
         if isinstance(module, SyncBN):
             module._level, module._was_folded = level, False
             if isinstance(module, SyncBNAct):
@@ -103,7 +106,12 @@ def _has_open_end(module: nn.Module) -> bool:
     """Whether it is a layer whose output is the bare batch norm, and not yet spoken for."""
     if isinstance(module, SyncBNAct) and {type(module.drop), type(module.act)} != {nn.Identity}:
         return False
-    return isinstance(module, SyncBN) and not module.activation and module._fusion in (None, *_BARE)
+    return _can_fuse(module) and not module.activation and module._fusion in (None, *_BARE)
+
+
+def _can_fuse(module: nn.Module) -> TypeGuard[SyncBN]:
+    """A subclass's forward may do anything before and after the batch norm."""
+    return isinstance(module, SyncBN) and not isinstance(module, SyncBNSubclass)
 
 
 def _find(module: nn.Module, opaque: set[nn.Module], level: int) -> Matches:
@@ -132,7 +140,7 @@ def _matches(
     layers = {
         node: layer
         for node in graph.find_nodes(op="call_module")
-        if isinstance(layer := module.get_submodule(str(node.target)), SyncBN)
+        if _can_fuse(layer := module.get_submodule(str(node.target)))
     }
     taken = {
         user

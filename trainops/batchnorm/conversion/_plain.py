@@ -1,11 +1,13 @@
 """SyncBN's options on torch's own batch norm."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime._torch_private import BatchNorm
 from ..stages._activations import activate, parse_activation
-from ..stages._settings import fit_residual
+from ..stages._arithmetic import without_padding
+from ..stages._settings import check_mask, fit_residual
 
 
 class PlainBatchNorm(BatchNorm):
@@ -19,13 +21,28 @@ class PlainBatchNorm(BatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         pass
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.use_global_stats:
-            z = F.batch_norm(
-                input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
-            )
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
+        if mask is None:
+            z = self._normalise(input)
         else:
-            z = super().forward(input)
+            check_mask(mask, input)
+            z = self._normalise_masked(input, mask)
         if residual is not None:
             z = z + fit_residual(residual, z)
+        z = without_padding(z, mask)
         return activate(z, parse_activation(self.activation, self.negative_slope))
+
+    def _normalise(self, x: Tensor) -> Tensor:
+        if not self.use_global_stats:
+            return super().forward(x)
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+        )
+
+    def _normalise_masked(self, x: Tensor, mask: Tensor) -> Tensor:
+        if self.use_global_stats or not (self.training or self.running_mean is None):
+            return self._normalise(without_padding(x, mask))
+        real = self._normalise(x.movedim(1, -1)[mask])
+        return torch.zeros_like(x).movedim(1, -1).index_put((mask,), real).movedim(-1, 1)

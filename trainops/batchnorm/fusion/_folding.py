@@ -69,7 +69,10 @@ class Subsample(torch.autograd.Function):
             "memory_format": torch.channels_last,
         }
         dx = torch.empty(ctx.shape, **options).zero_()
-        _wide_pixels(dx)[:, :: ctx.stride, :: ctx.stride] = _wide_pixels(dy)
+        if torch.is_grad_enabled():  # autograd does not follow a view in another dtype
+            dx[:, :, :: ctx.stride, :: ctx.stride] = dy
+        else:
+            _wide_pixels(dx)[:, :: ctx.stride, :: ctx.stride] = _wide_pixels(dy)
         return dx, None
 
 

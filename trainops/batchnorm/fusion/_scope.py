@@ -38,7 +38,7 @@ def is_watched(module: nn.Module) -> bool:
 def permit_for(module: nn.Module, x: Any) -> Permit | None:
     permit = _running.permits.get(id(module))
     # An inference tensor does not count its changes, so none could be noticed.
-    if permit is None or type(x) is not Tensor or x.is_inference() or private.is_jit_tracing():
+    if permit is None or type(x) is not Tensor or x.is_inference() or private.is_transformed():
         return None
     return permit if permit.context == autograd_context() else None
 

@@ -26,6 +26,7 @@ class Call:
     # What the layer normalises in place of x. Only a call that is begun has one of these.
     convolution: Convolution | None = None
     first: Activation | None = None
+    mask: Tensor | None = None  # such a call is never fused
 
     def __init__(
         self,

@@ -7,16 +7,30 @@ import torch
 from torch import Tensor
 
 from ...runtime import _torch_private as private
-from ..stages._settings import check_count
-from . import _compiled, _composed, _debug, _eval, _halves, _native, _replicas
+from ..stages._settings import check_count, is_untraced
+from . import (
+    _compiled,
+    _composed,
+    _debug,
+    _differentiable,
+    _eval,
+    _halves,
+    _masked,
+    _native,
+    _replicas,
+)
 from ._call import NO_UPDATE, Begun, Call
 
 Result = TypeVar("Result", Tensor, Begun)
 
 
 def run(call: Call) -> Tensor:
-    if not call.batch_statistics:
-        return _eval.run(call)
+    if call.mask is not None:
+        return _masked.run(_train, call)
+    return _train(call) if call.batch_statistics else _eval.run(call)
+
+
+def _train(call: Call) -> Tensor:
     if _replicas.serves(call):
         return _composed.with_released_activation(_replicas.run, call)
     return _training(_whole, call)
@@ -25,6 +39,12 @@ def run(call: Call) -> Tensor:
 def _whole(call: Call) -> Tensor:
     if (handle := _native.handle_for(call)) is not None:
         return _native.run(call, handle)
+    if is_untraced(call.x):
+        return _halves.ComposedBegun(call).finish(call.residual, call.activation, None)
+    if private.is_in_torch_func():
+        return _differentiable.run(call)
+    if call.mask is not None:
+        return _masked.traced(call)
     if (handle := _compiled.handle_for(call)) is not None:
         return _compiled.run(call, handle)
     return _composed.with_released_activation(_composed.run, call)

@@ -17,17 +17,17 @@ from ..stages._settings import check_count
 from ._call import Call
 from ._nccl import NO_EXCHANGE, exchange_handle
 
-_SETTINGS = (
+SETTINGS = (
     "Tensor? convolution_weight, Tensor? convolution_bias, Tensor? weight, Tensor? bias, "
     "float eps, int curve, float slope, float? ceiling, bool comes_first, Tensor? slopes, "
     "int[]? window, int exchange"
 )
 _library = torch.library.Library("_trainops_passes", "DEF")
 # (y, moments, what backward needs beside them)
-_library.define(f"forward(Tensor x, Tensor? residual, {_SETTINGS}, int fusion) -> Tensor[]")
+_library.define(f"forward(Tensor x, Tensor? residual, {SETTINGS}, int fusion) -> Tensor[]")
 # The gradients of (x, the convolution's two, weight, bias, slopes, the activation's input)
 _library.define(
-    f"backward(Tensor dy, Tensor x, Tensor? gate, Tensor moments, Tensor[] kept, {_SETTINGS}, "
+    f"backward(Tensor dy, Tensor x, Tensor? gate, Tensor moments, Tensor[] kept, {SETTINGS}, "
     "bool batch_statistics) -> Tensor[]"
 )
 FORWARD = torch.ops._trainops_passes.forward.default
@@ -82,8 +82,26 @@ def handle_for(call: Call) -> int | None:
 def run(call: Call, handle: int) -> Tensor:
     settings = None, None, call.weight, call.bias, call.eps, *call.activation, None
     results = FORWARD(call.x, call.residual, *settings, handle, call.layer._fusion_level())
-    _arithmetic.update_running(results[1], *call.running)
+    record(results[1], call)
     return results[0]
+
+
+def record(moments: Tensor, call: Call) -> None:
+    """Updates the buffers. A checkpoint around a compiled graph runs it again, in backward."""
+    if is_compiling_to_run() and call.running[0] is not None:
+        moments = moments * torch.ops._trainops_passes.is_first_run(moments.device)
+    _arithmetic.update_running(moments, *call.running)
+
+
+@torch.library.custom_op("_trainops_passes::is_first_run", mutates_args=())
+def _is_first_run(device: torch.device) -> Tensor:
+    """It takes no tensor, so that the compiler merges all of a graph's calls into one."""
+    return torch.full((), not private.is_in_backward(), device=device)
+
+
+@_is_first_run.register_fake
+def _(device: torch.device) -> Tensor:
+    return torch.empty((), dtype=torch.bool, device=device)
 
 
 def kept_bytes(outputs: int, inputs: int) -> int:
@@ -126,16 +144,22 @@ def _(*arguments: Any) -> list[Tensor]:
     a = Arguments(*arguments)
     check_count(a.x.numel() // a.x.shape[1])
     rows = _arithmetic.collect_moments(a.x)[None]
-    return [*_arithmetic.transform(a.x, a.residual, rows, a.weight, a.bias, a.eps, *a.activation())]
+    return [
+        *_arithmetic.transform(
+            a.x, None, a.residual, rows, a.weight, a.bias, a.eps, *a.activation()
+        )
+    ]
 
 
 @torch.library.impl(_library, "backward", "CPU")
 def _(dy: Tensor, x: Tensor, gate: Any, moments: Tensor, _: Any, *rest: Any) -> list[Tensor]:
     a = Arguments(x, None, *rest)
     affine, activation = (a.weight, a.bias, a.eps), a.activation()
-    sums, *others, g = _arithmetic.collect_gradient_sums(dy, x, gate, moments, *affine, *activation)
+    sums, *others, g = _arithmetic.collect_gradient_sums(
+        dy, x, None, gate, moments, *affine, *activation
+    )
     dy, activation = (dy, activation) if g is None else (g, IDENTITY)
-    dx = _arithmetic.input_gradient(dy, x, moments, sums, *affine, *activation)
+    dx = _arithmetic.input_gradient(dy, x, None, moments, sums, *affine, *activation)
     return [tensor for tensor in (dx, *others, g) if tensor is not None]
 
 
@@ -149,7 +173,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...]:
-    refuse_double_backward()
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "a compiled SyncBN has no double backward (create_graph=True). Leave that part of the "
+            "model out of torch.compile."
+        )
     x, gate, moments, *rest = ctx.saved_tensors
     (*learned, slopes), kept, dy = rest[:5], rest[5:], upstream[0]
     settings = *learned, *ctx.options, slopes, ctx.window, ctx.exchange
@@ -157,14 +185,6 @@ def _differentiate(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...
     *gradients, dslopes = [None if t is None else present.pop(0) for t in rest[:5]]
     dresidual = (present[0] if present else dy) if ctx.has_residual else None
     return dx, dresidual, *gradients, *[None] * 5, dslopes, None, None, None
-
-
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that "
-            "part of the model: revert_sync_batchnorm restores it."
-        )
 
 
 torch.library.register_autograd(FORWARD, _differentiate, setup_context=_save, lib=_library)

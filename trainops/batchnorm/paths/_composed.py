@@ -1,4 +1,4 @@
-"""The two passes as differentiable torch ops: the path for CPUs, gloo and exported programs.
+"""The two passes as differentiable torch ops: for traced calls on gloo, and exported programs.
 
 They change no input. Running statistics are updated outside them, in plain torch, where a
 compiler can see it. Exported programs name these ops, so their schemas are fixed.
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ...runtime import _torch_private as private
 from ..stages._activations import (
@@ -20,17 +21,20 @@ from ..stages._activations import (
     activate,
     choose_gate,
 )
-from ..stages._arithmetic import update_running
 from ..stages._settings import Settings
 from . import _passes
 from ._call import Call
-from ._compiled import refuse_double_backward
+from ._compiled import record
 
 
 def run(call: Call) -> Tensor:
     y, moments = batch_norm(call.x, call.residual, *as_released(call.settings()), call.group_name())
-    update_running(moments, *call.running)
+    record(moments, call)
     return y
+
+
+def group_of(name: str | None) -> ProcessGroup | None:
+    return private.group_by_name(name) if name else None
 
 
 def is_released(activation: Activation) -> bool:
@@ -68,10 +72,7 @@ def batch_norm(
 ) -> tuple[Tensor, Tensor]:
     """(y, global moments)."""
     part = _passes.ForwardPart(x, residual, Settings(weight, bias, eps, _activation(silu, slope)))
-    y, moments = _passes.forward([part], private.group_by_name(group_name) if group_name else None)[
-        0
-    ]
-    return y, moments
+    return _passes.forward([part], group_of(group_name))[0]
 
 
 @batch_norm.register_fake
@@ -97,8 +98,9 @@ def batch_norm_backward(
     part = _passes.BackwardPart(
         dy, x, gate, moments, Settings(weight, bias, eps, _activation(silu, slope))
     )
-    group = private.group_by_name(group_name) if group_name else None
-    return [g for g in _passes.backward([part], group, batch_statistics)[0] if g is not None]
+    with torch.no_grad():
+        gradients = _passes.backward([part], group_of(group_name), batch_statistics)[0]
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 @batch_norm_backward.register_fake
@@ -127,14 +129,18 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> No
 
 
 def differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    refuse_double_backward()
     x, gate, moments, weight, bias = ctx.saved_tensors
     if dy is None:  # the other ranks still expect this one
         dy = torch.zeros_like(x)
-    present = batch_norm_backward(dy, x, gate, moments, weight, bias, *ctx.options)
-    dx, dweight, dbias, dresidual = _passes.spread(present, weight, bias, gate)
-    if ctx.has_residual and gate is None:
-        dresidual = dy
+    if torch.is_grad_enabled():
+        eps, silu, slope, name, _ = ctx.options
+        settings = Settings(weight, bias, eps, _activation(silu, slope))
+        part = _passes.BackwardPart(dy, x, gate, moments, settings)
+        dx, dweight, dbias, dresidual = _passes.backward([part], group_of(name))[0]
+    else:
+        present = batch_norm_backward(dy, x, gate, moments, weight, bias, *ctx.options)
+        dx, dweight, dbias, dresidual = _passes.spread(present, weight, bias, gate)
+    dresidual = (dy if gate is None else dresidual) if ctx.has_residual else None
     return dx, dresidual, dweight, dbias, None, None, None, None
 
 

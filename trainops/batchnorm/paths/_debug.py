@@ -1,15 +1,15 @@
 """TRAINOPS_DEBUG=1: before each exchange, checks that all ranks have reached the same layer."""
 
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ._call import Call
+from ._labels import FIX, label_of
 
 enabled = False
 
@@ -21,7 +21,8 @@ def read_setting() -> None:
 
 
 def checked(run: Callable[[Call], Any], call: Call, group: ProcessGroup) -> Any:
-    place = _describe(call.layer, call.layer._number)
+    name = label_of(call.layer).name or f"SyncBN number {call.layer._number} of this process"
+    place = f"{name!r} ({call.layer.num_features} channels)"
     _check_ranks_agree(f"the forward of {place}", group)
     result = run(call)
     exchanging = result if isinstance(result, Tensor) else result.moments
@@ -32,27 +33,13 @@ def checked(run: Callable[[Call], Any], call: Call, group: ProcessGroup) -> Any:
     return result
 
 
-def _describe(layer: nn.Module, number: int) -> str:
-    """The layer's name in the outermost module that is running it, or else its `number`."""
-    label = f"SyncBN number {number} of this process"
-    frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, nn.Module) and caller is not layer:
-            label = next((repr(n) for n, m in caller.named_modules() if m is layer), label)
-    return f"{label} ({layer.num_features} channels)"
-
-
 def _check_ranks_agree(place: str, group: ProcessGroup) -> None:
     places = [""] * group.size()
     dist.all_gather_object(places, place, group=group)
     if len(set(places)) > 1:
         ranks = dist.get_process_group_ranks(group)
         listing = "; ".join(f"rank {r} is in {p}" for r, p in zip(ranks, places, strict=True))
-        raise RuntimeError(
-            f"the ranks have reached different SyncBN layers: {listing}. Every rank must run the "
-            "same layers in the same order; give a rank with no data an empty batch."
-        )
+        raise RuntimeError(f"the ranks have reached different SyncBN layers: {listing}. {FIX}")
 
 
 read_setting()

@@ -1,5 +1,6 @@
 """A call in two halves, composed in Python. csrc/batchnorm/nodes.h has the same two nodes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,9 @@ from ..stages._activations import IDENTITY, Activation, choose_gate, for_channel
 from ..stages._arithmetic import merge_moments, update_running
 from ..stages._fold import Convolution, Folded
 from ..stages._pool import Pool, max_pool
-from . import _passes
+from . import _differentiable, _passes
 from ._call import Begun, Call
-from ._compiled import refuse_double_backward
+from ._labels import UNNAMED, label_of
 
 
 class _Share(NamedTuple):
@@ -33,8 +34,11 @@ class _Between:
     moments: Tensor
 
     def __init__(self, call: Call) -> None:
-        self.group, self.eps = call.group, call.eps
+        self.group, self.eps, self.mask = call.group, call.eps, call.mask
+        self.label = UNNAMED if call.group is None else label_of(call.layer)
         self.shares: list[_Share] = []
+        # From the first backward under `create_graph` on, a share is a task and its gradients.
+        self.plain_shares: list[tuple[int, list[Any]]] | None = None
 
 
 class ComposedBegun(Begun):
@@ -56,18 +60,28 @@ class _Statistics(torch.autograd.Function):
         x, _, _, matrix, offset = tensors
         with _without_autocast(x):
             if matrix is None:
-                row = _passes.stages_for(x).collect_moments(x)
+                row = _passes.stages_for(x).collect_moments(x, between.mask)
             else:
                 row = Folded(x, Convolution(matrix, offset)).collect_moments()
-        between.moments = merge_moments(_passes.gather_moments(row[None], between.group))
+        rows = _passes.gather_moments(row[None], between.group, between.label)
+        between.moments = merge_moments(rows)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         ctx.between = between
         return between.moments.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        between, (x, weight, bias, matrix, offset) = ctx.between, ctx.saved_tensors
+    def backward(ctx: Any, dmoments: Any) -> tuple[Tensor | None, ...]:
+        between, tensors = ctx.between, ctx.saved_tensors
+        if between.plain_shares is not None:
+            found = [share for task, share in between.plain_shares if task == private.backward_id()]
+            between.plain_shares, options = [], (between.mask, IDENTITY, between.group)
+            dmoments = torch.zeros_like(between.moments) if dmoments is None else dmoments
+            found.append(_differentiable.statistics_gradients(dmoments, tensors, *options))
+            return None, *(
+                None if each[0] is None else _total(each) for each in zip(*found, strict=True)
+            )
+        x, weight, bias, matrix, offset = tensors
         shares = [share for share in between.shares if share.task == private.backward_id()]
         between.shares, moments, eps = [], between.moments, between.eps
         sums = _total([share.sums for share in shares])
@@ -87,6 +101,7 @@ class _Statistics(torch.autograd.Function):
                 # The first carries the terms of the statistics.
                 share.gradient,
                 x,
+                between.mask,
                 moments,
                 sums * (index == 0),
                 weight,
@@ -101,43 +116,55 @@ class _Statistics(torch.autograd.Function):
 
 class _Output(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fixed: Any, _: Tensor, residual: Tensor | None, slopes: Any) -> Tensor:
+    def forward(
+        ctx: Any, fixed: Any, linked: Tensor, residual: Tensor | None, slopes: Any
+    ) -> Tensor:
         between, activation, tensors = fixed
         (x, weight, bias, matrix, offset), moments = tensors, between.moments
         affine = weight, bias, between.eps
         if matrix is None:
-            y = _passes.stages_for(x).transform(x, residual, moments[None], *affine, *activation)[0]
+            transform = _passes.stages_for(x).transform
+            y = transform(x, between.mask, residual, moments[None], *affine, *activation)[0]
             gate = choose_gate(y, residual, activation)
         else:
             with _without_autocast(x):
                 folded = Folded(x, Convolution(matrix, offset))
                 y = folded.transform(residual, moments, *affine, activation)
             gate = None if activation.is_identity() else residual
-        ctx.save_for_backward(*tensors, gate, slopes)
+        ctx.save_for_backward(*tensors, linked, gate, slopes)
         ctx.between, ctx.activation = between, activation._replace(slopes=None)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        between, (x, weight, bias, matrix, offset, gate, slopes) = ctx.between, ctx.saved_tensors
+        between, (*tensors, linked, gate, slopes) = ctx.between, ctx.saved_tensors
+        x, weight, bias, matrix, offset = tensors
         activation, affine = ctx.activation._replace(slopes=slopes), (weight, bias, between.eps)
+        if torch.is_grad_enabled() or between.plain_shares is not None:
+            if matrix is None:
+                dy, gate, activation = _differentiable.through_gate(dy, gate, activation)
+            *share, dmoments, dresidual, dslopes = _differentiable.output_gradients(
+                dy, tensors, between.mask, gate, linked, between.eps, activation
+            )
+            between.plain_shares = [*(between.plain_shares or []), (private.backward_id(), share)]
+            return None, dmoments, dresidual if ctx.needs_input_grad[2] else None, dslopes
         if matrix is None:
             collect = _passes.stages_for(x).collect_gradient_sums
-            *sums, dslopes, g = collect(dy, x, gate, between.moments, *affine, *activation)
+            *sums, dslopes, g = collect(
+                dy, x, between.mask, gate, between.moments, *affine, *activation
+            )
         else:
             with _without_autocast(x):
-                collect, dslopes = (
-                    Folded(x, Convolution(matrix, offset)).collect_gradient_sums,
-                    None,
+                folded, dslopes = Folded(x, Convolution(matrix, offset)), None
+                *sums, g = folded.collect_gradient_sums(
+                    dy, gate, between.moments, *affine, activation
                 )
-                *sums, g = collect(dy, gate, between.moments, *affine, activation)
         gradient, ahead = (dy, activation) if g is None else (g, IDENTITY)
         between.shares.append(_Share(private.backward_id(), *sums, gradient, ahead))  # type: ignore[call-arg,arg-type]
         return None, None, gradient if ctx.needs_input_grad[2] else None, dslopes
 
 
-def _total(parts: list[Any]) -> Tensor:
+def _total(parts: Sequence[Any]) -> Tensor:
     return sum(parts[1:], parts[0])
 
 

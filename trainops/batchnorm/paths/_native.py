@@ -2,20 +2,27 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..stages._activations import IDENTITY, Activation, for_channels
 from ..stages._pool import Pool, max_pool
 from ..stages._settings import is_untraced
+from . import _differentiable
 from ._call import Begun, Call
-from ._nccl import exchange_handle, native_op
+from ._compiled import SETTINGS, Arguments
+from ._labels import label_of
+from ._nccl import exchange_handle, group_of, labelled, native_op
 
 _NO_OTHER_LAYER = None, None, None, 0.0
 
 
 def handle_for(call: Call) -> int | None:
     """The exchange handle, if nothing traces the call and the extension can run it."""
-    return exchange_handle(call.group, call.x) if is_untraced(call.x) else None
+    if call.mask is not None or not is_untraced(call.x):
+        return None
+    handle = exchange_handle(call.group, call.x)
+    return handle and labelled(handle, label_of(call.layer))
 
 
 def run(call: Call, handle: int) -> Tensor:
@@ -44,3 +51,30 @@ class NativeBegun(Begun):
             call.x, self.moments, self._kept, *self._affine, *activation, fused, *addend
         )
         return y if fused is pool else max_pool(y, pool)
+
+
+# What the nodes call from their first backward under `create_graph` on.
+_library = torch.library.Library("_trainops_passes", "FRAGMENT")
+for _name in "output_gradients", "statistics_gradients":
+    _library.define(
+        f"{_name}(Tensor upstream, Tensor moments, Tensor x, Tensor? residual, {SETTINGS}) "
+        "-> Tensor?[]"
+    )
+
+
+@torch.library.impl(_library, "output_gradients", "CompositeImplicitAutograd")
+def _(dy: Tensor, moments: Tensor, *arguments: Any) -> list[Tensor | None]:
+    a = Arguments(*arguments, 0)  # type: ignore[call-arg,arg-type]
+    options = a.residual, moments, a.eps, a.activation(), Pool(*a.window) if a.window else None
+    return _differentiable.output_gradients(dy, _inputs(a), None, *options)
+
+
+@torch.library.impl(_library, "statistics_gradients", "CompositeImplicitAutograd")
+def _(dmoments: Tensor, _: Tensor, *arguments: Any) -> list[Tensor | None]:
+    a = Arguments(*arguments, 0)  # type: ignore[call-arg,arg-type]
+    options = None, a.activation(), group_of(a.exchange)
+    return _differentiable.statistics_gradients(dmoments, _inputs(a), *options)
+
+
+def _inputs(a: Arguments) -> tuple[Any, ...]:
+    return a.x, a.weight, a.bias, a.convolution_weight, a.convolution_bias

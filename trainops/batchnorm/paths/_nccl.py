@@ -13,11 +13,14 @@ from torch.distributed import ProcessGroup
 
 from ...runtime import _extension
 from ...runtime import _torch_private as private
+from ...runtime._watchdog import watch
+from ._labels import Label
 
 NO_EXCHANGE = 0
 
 # By the group's id and the device. A WeakKeyDictionary is several times slower to read.
 _handles: dict[tuple[int, int], int | None] = {}
+_groups: dict[int, weakref.ref[ProcessGroup]] = {}  # by handle
 
 
 @functools.cache
@@ -51,16 +54,44 @@ def _open(group: ProcessGroup, device: torch.device) -> int | None:
         dist.all_reduce(torch.zeros(1, device=device), group=group)
         if not has_kernels or os.environ.get("TRAINOPS_DIRECT_NCCL") == "0":
             return None
-        communicator, timeout = private.communicator_and_timeout(group, device)
-        handle = communicator and torch.ops._trainops_batchnorm.open_exchange(
-            communicator, group.rank(), group.size(), timeout
+        communicator = private.communicator(group, device)
+        handle = communicator and native_op("open_exchange")(
+            communicator, group.rank(), group.size()
         )
     if not handle:
         warnings.warn(
             "SyncBN cannot reach this group's NCCL communicator and uses torch.distributed, which "
-            "costs more host time. TORCH_DISTRIBUTED_DEBUG=DETAIL and a statically linked NCCL "
-            "both hide it. Set TRAINOPS_DIRECT_NCCL=0 to accept this.",
+            "costs more host time. TORCH_DISTRIBUTED_DEBUG=DETAIL, the nccl2 backend and a "
+            "statically linked NCCL all hide it. Set TRAINOPS_DIRECT_NCCL=0 to accept this.",
             RuntimeWarning,
             stacklevel=2,
         )
-    return handle or None
+        return None
+    _close_with_their_groups()
+    _groups[handle] = weakref.ref(group)
+    watch([group], device, functools.partial(native_op("waited"), handle), "SyncBN's exchange")
+    return handle
+
+
+@functools.cache
+def labelled(handle: int, label: Label) -> int:
+    """The same exchange, whose kernels also check that all ranks are at this layer."""
+    own = native_op("label_exchange")(handle, label.tag, label.mismatch())
+    _groups[own] = _groups[handle]
+    return own
+
+
+def group_of(handle: int) -> ProcessGroup | None:
+    return _groups[handle]() if handle else None
+
+
+@functools.cache
+def _close_with_their_groups() -> None:
+    """Compiled graphs and autograd nodes keep a handle, and must not reach a freed communicator."""
+
+    def close(group: ProcessGroup) -> None:
+        for handle, reference in list(_groups.items()):
+            if reference() is group:
+                native_op("close_exchange")(handle)
+
+    private.before_group_ends(close, ["shutdown", "abort"])

@@ -16,7 +16,9 @@ from ...runtime import _torch_private as private
 from ..stages import _arithmetic
 from ..stages._activations import IDENTITY
 from ..stages._settings import Settings, check_count
+from . import _differentiable
 from ._compiled import BACKWARD, FORWARD
+from ._labels import UNNAMED, Label, check_tags
 from ._nccl import exchange_handle
 
 
@@ -24,6 +26,7 @@ class ForwardPart(NamedTuple):
     x: Tensor
     residual: Tensor | None
     settings: Settings
+    mask: Tensor | None = None
 
 
 class BackwardPart(NamedTuple):
@@ -32,6 +35,7 @@ class BackwardPart(NamedTuple):
     gate: Tensor | None
     moments: Tensor
     settings: Settings
+    mask: Tensor | None = None
 
 
 class Gradients(NamedTuple):
@@ -60,28 +64,31 @@ def forward(
     parts: Sequence[ForwardPart], group: ProcessGroup | None
 ) -> list[tuple[Tensor, Tensor]]:
     """(y, global moments) for each part."""
-    x, residual, settings = parts[0]
+    x, residual, settings, mask = parts[0]
     if group is None or group.size() == 1:
         check_count(sum(part.x.numel() for part in parts) // x.shape[1])
-    if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
+    if len(parts) == 1 and mask is None and (handle := exchange_handle(group, x)) is not None:
         y, moments = FORWARD(x, residual, None, None, *settings.flat(), None, handle, 0)
         return [(y, moments)]
 
     stages = stages_for(x)
-    rows = torch.stack([stages.collect_moments(part.x).to(x.device) for part in parts])
+    rows = torch.stack([stages.collect_moments(part.x, part.mask).to(x.device) for part in parts])
     rows = gather_moments(rows, group)
     return [
-        stages.transform(part.x, part.residual, rows.to(part.x.device), *part.settings.flat())
-        for part in parts
+        stages.transform(x, mask, residual, rows.to(x.device), *settings.flat())
+        for x, residual, settings, mask in parts
     ]
 
 
-def gather_moments(rows: Tensor, group: ProcessGroup | None) -> Tensor:
+def gather_moments(rows: Tensor, group: ProcessGroup | None, label: Label = UNNAMED) -> Tensor:
     """This process's rows in, and one for each rank out."""
-    if group is None:
-        return rows
-    own = _arithmetic.merge_moments(rows) if len(rows) > 1 else rows[0]
-    rows = _groups.all_gather(own, group)
+    if group is not None:
+        own = _arithmetic.merge_moments(rows) if len(rows) > 1 else rows[0]
+        own[0] += label.tag
+        rows = _groups.all_gather(own, group)
+        if label.tag:
+            check_tags(rows[:, 0].frac(), label, group)
+        rows[:, 0].floor_()
     if rows.is_cuda:
         private.assert_async(rows[:, 0].sum() != 1, "SyncBN needs more than 1 value per channel")
     else:
@@ -92,25 +99,30 @@ def gather_moments(rows: Tensor, group: ProcessGroup | None) -> Tensor:
 def backward(
     parts: Sequence[BackwardPart], group: ProcessGroup | None, batch_statistics: bool = True
 ) -> list[Gradients]:
-    dy, x, gate, moments, settings = parts[0]
-    if len(parts) == 1 and (handle := exchange_handle(group, x)) is not None:
+    dy, x, gate, moments, settings, mask = parts[0]
+    if torch.is_grad_enabled():
+        return [Gradients(*found) for found in _differentiable.whole_gradients(parts, group)]
+    if len(parts) == 1 and mask is None and (handle := exchange_handle(group, x)) is not None:
         options = None, None, *settings.flat(), None, handle, batch_statistics
         present = BACKWARD(dy, x, gate, moments, [], *options)
         return [spread(present, settings.weight, settings.bias, gate)]
 
     stages = stages_for(x)
-    collected = [stages.collect_gradient_sums(*part[:4], *part.settings.flat()) for part in parts]
+    collected = [
+        stages.collect_gradient_sums(dy, x, mask, gate, moments, *settings.flat())
+        for dy, x, gate, moments, settings, mask in parts
+    ]
     total = torch.stack([sums.to(x.device) for sums, *_ in collected]).sum(0)
     if not batch_statistics:
         total.zero_()
     elif group is not None:
         dist.all_reduce(total, group=group)
     gradients = []
-    for (dy, x, _, moments, settings), (_, dweight, dbias, _, dresidual) in zip(
+    for (dy, x, _, moments, settings, mask), (_, dweight, dbias, _, dresidual) in zip(
         parts, collected, strict=True
     ):
         if dresidual is not None:  # it has been through the activation already
             dy, settings = dresidual, Settings(settings.weight, None, settings.eps, IDENTITY)
-        dx = stages.input_gradient(dy, x, moments, total.to(x.device), *settings.flat())
+        dx = stages.input_gradient(dy, x, mask, moments, total.to(x.device), *settings.flat())
         gradients.append(Gradients(dx, dweight, dbias, dresidual))
     return gradients

@@ -6,6 +6,7 @@ backward needs no meeting, which would deadlock when replicas share a device and
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,15 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ...runtime import _extension
 from ...runtime import _torch_private as private
 from ..stages import _arithmetic
 from ..stages._activations import choose_gate
 from ..stages._settings import Settings
 from . import _passes
 from ._call import NO_UPDATE, Call
-from ._compiled import refuse_double_backward
 
-_TENSORS_A_PART = 4
+_TENSORS_A_PART = 5
 
 
 class Replicable(nn.Module):
@@ -48,7 +49,7 @@ def run(call: Call) -> Tensor:
             "their forward together. Use DistributedDataParallel."
         )
     team, index = call.layer._team
-    part = _passes.ForwardPart(call.x, call.residual, call.settings())
+    part = _passes.ForwardPart(call.x, call.residual, call.settings(), call.mask)
     y, moments = team.normalise(index, part, call.group)
     if index == 0 and call.running is not NO_UPDATE:
         _arithmetic.update_running(moments, *team.original._running())
@@ -61,7 +62,7 @@ class Team:
     def __init__(self, original: nn.Module) -> None:
         self.original = original
         self._replicas: list[weakref.ref[nn.Module]] = []
-        self._barrier: threading.Barrier | None = None
+        self._meeting, self._arrived = threading.Condition(), 0
         self._arrivals: dict[int, tuple[_passes.ForwardPart, torch.cuda.Stream | None]] = {}
         self._outcome: Sequence[Tensor] | BaseException = ()
 
@@ -72,8 +73,6 @@ class Team:
 
     def add(self, replica: nn.Module) -> int:
         self._replicas.append(weakref.ref(replica))
-        timeout = float(os.environ.get("TRAINOPS_REPLICA_TIMEOUT", 60))
-        self._barrier = threading.Barrier(len(self._replicas), timeout=timeout)
         return len(self._replicas) - 1
 
     def normalise(
@@ -100,22 +99,37 @@ class Team:
 
     def _run(self, group: ProcessGroup | None) -> Sequence[Tensor]:
         arrivals = [self._arrivals.pop(index) for index in range(len(self._replicas))]
-        tensors = [t for part, _ in arrivals for t in (part.x, part.residual, *part.settings[:2])]
+        tensors = [t for part, _ in arrivals for t in (*part[:2], *part.settings[:2], part.mask)]
         options = arrivals[0][0].settings[2:]
         return _Joint.apply(group, [stream for _, stream in arrivals], options, *tensors)
 
     def _meet(self, index: int) -> None:
-        assert self._barrier is not None
-        try:
-            self._barrier.wait()
-        except threading.BrokenBarrierError:
-            self._arrivals.pop(index, None)
-            raise RuntimeError(
-                f"DataParallel replica {index} waited in vain for the others at a SyncBN layer. "
-                "Another replica raised an error or skipped the layer: run its share of the batch "
-                "without DataParallel to see why. If it is only slow, raise "
-                "TRAINOPS_REPLICA_TIMEOUT (seconds, 60 by default)."
-            ) from None
+        with self._meeting:
+            size, since = len(self._replicas), time.monotonic()
+            complete = (self._arrived // size + 1) * size
+            self._arrived += 1
+            self._meeting.notify_all()
+            while not self._meeting.wait_for(lambda: self._arrived >= complete, 0.05):
+                since = time.monotonic() if _extension.is_loading() else since
+                try:
+                    _refuse_to_wait(index, time.monotonic() - since)
+                except Exception:
+                    self._arrivals.pop(index, None)
+                    raise
+
+
+def _refuse_to_wait(index: int, waited: float) -> None:
+    """DataParallel reports the first replica's exception, so that must be the cause."""
+    ended = list(private.replica_outcomes().values())
+    for outcome in ended:
+        if hasattr(outcome, "reraise"):
+            outcome.reraise()
+    if ended or waited > float(os.environ.get("TRAINOPS_REPLICA_TIMEOUT", 60)):
+        raise RuntimeError(
+            f"DataParallel replica {index} waited in vain for the others at a SyncBN layer. Every "
+            "replica must run the same layers. If one is only slow, raise TRAINOPS_REPLICA_TIMEOUT "
+            "(seconds, 60 by default)."
+        )
 
 
 # Not an attribute of the layer, so that copies and pickles of it never meet a team.
@@ -142,22 +156,22 @@ def _on_streams(streams: Sequence[torch.cuda.Stream | None]) -> Iterator[None]:
 
 
 class _Joint(torch.autograd.Function):
-    """(x, residual, weight, bias) for each replica -> y for each replica, then the moments."""
+    """(x, residual, weight, bias, mask) for each replica -> y for each, then the moments."""
 
     @staticmethod
     def forward(
         ctx: Any, group: ProcessGroup | None, streams: Any, options: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         parts = [
-            _passes.ForwardPart(x, residual, Settings(weight, bias, *options))
-            for x, residual, weight, bias in _in_groups(tensors, _TENSORS_A_PART)
+            _passes.ForwardPart(x, residual, Settings(weight, bias, *options), mask)
+            for x, residual, weight, bias, mask in _in_groups(tensors, _TENSORS_A_PART)
         ]
         with _on_streams(streams):
             results = _passes.forward(parts, group)
         saved: list[Tensor | None] = []
-        for (x, residual, settings), (y, moments) in zip(parts, results, strict=True):
+        for (x, residual, settings, mask), (y, moments) in zip(parts, results, strict=True):
             gate = choose_gate(y, residual, settings.activation)
-            saved += [x, gate, moments, settings.weight, settings.bias]
+            saved += [x, gate, moments, settings.weight, settings.bias, mask]
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(results[0][1])
         ctx.call = (group, streams, options, parts[0].residual is not None)
@@ -165,11 +179,10 @@ class _Joint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
         group, streams, options, has_residual = ctx.call
         parts = [
-            _passes.BackwardPart(dy, x, gate, moments, Settings(weight, bias, *options))
-            for dy, (x, gate, moments, weight, bias) in zip(
+            _passes.BackwardPart(dy, x, gate, moments, Settings(weight, bias, *options), mask)
+            for dy, (x, gate, moments, weight, bias, mask) in zip(
                 dys[:-1], _in_groups(ctx.saved_tensors, _TENSORS_A_PART + 1), strict=True
             )
         ]
@@ -177,9 +190,8 @@ class _Joint(torch.autograd.Function):
             results = _passes.backward(parts, group)
         gradients: list[Tensor | None] = [None, None, None]
         for part, (dx, dweight, dbias, dresidual) in zip(parts, results, strict=True):
-            if has_residual and dresidual is None:
-                dresidual = part.dy
-            gradients += [dx, dresidual, dweight, dbias]
+            dresidual = part.dy if dresidual is None else dresidual
+            gradients += [dx, dresidual if has_residual else None, dweight, dbias, None]
         return tuple(gradients)
 
 

@@ -4,7 +4,7 @@ Statistics travel as one float64 row of 1 + 2 * channels values:
     moments: count, mean per channel, M2 (sum of squared deviations) per channel
     sums:    count, sum of g per channel, sum of g * (x - mean) per channel
 where g is the gradient at the input of the activation. An activation that comes first is left to
-torch here.
+torch here. Where a mask is False, values count for nothing and come out as zero.
 """
 
 from typing import Any
@@ -16,20 +16,20 @@ from ...runtime._dtypes import wide
 from ._activations import CURVES, Activation, activate
 
 
-def collect_moments(x: Tensor) -> Tensor:
-    count = x.numel() // x.shape[1]
-    if count == 0:
-        return x.new_zeros(1 + 2 * x.shape[1], dtype=torch.float64)
+def collect_moments(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    x, count = without_padding(x, mask), _count(x, mask)
+    share = 1 / count.clamp_min(1)
     # The second pass also measures how far rounding put the first from the true mean.
-    center = x.mean(_other_dims(x), dtype=wide(x.dtype))
-    deviations = x - _along_channels(center, x)
-    offset = _sum(deviations) / count
-    m2 = (_sum(deviations.square_()) - count * offset**2).clamp_min(0)
-    return join_row(count, center + offset, m2)
+    center = (x.detach().sum(_other_dims(x), dtype=wide(x.dtype)) * share).to(wide(x.dtype))
+    deviations = without_padding(x - _along_channels(center, x), mask)
+    offset = _sum(deviations) * share
+    m2 = (_sum(deviations.square()) - count * offset**2).clamp_min(0)
+    return torch.cat([count, center + offset, m2])
 
 
 def transform(
     x: Tensor,
+    mask: Tensor | None,
     residual: Tensor | None,
     rows: Tensor,
     weight: Tensor | None,
@@ -39,15 +39,15 @@ def transform(
 ) -> tuple[Tensor, Tensor]:
     """(y, the moments of all `rows` together)."""
     moments = merge_moments(rows)
-    z = _affine(_centered(x, moments), moments, weight, bias, eps)
-    if residual is not None:
-        z += residual
+    z = _affine(_centered(x, mask, moments), moments, weight, bias, eps)
+    z = without_padding(z if residual is None else z + residual, mask)
     return _like(x, activate(z, Activation(*activation))), moments
 
 
 def collect_gradient_sums(
     dy: Tensor,
     x: Tensor,
+    mask: Tensor | None,
     gate: Tensor | None,
     moments: Tensor,
     weight: Tensor | None,
@@ -56,21 +56,22 @@ def collect_gradient_sums(
     *activation: Any,
 ) -> tuple[Any, ...]:
     """(sums, dweight, dbias, dslopes, g if there is a gate). `gate` is what `choose_gate` gave."""
-    centered = _centered(x, moments)
+    dy, centered = without_padding(dy, mask), _centered(x, mask, moments)
     g, dslopes = _backward(dy, centered, gate, moments, weight, bias, eps, Activation(*activation))
     plain, weighted = _sum(g), _sum(g * centered)
     return (
-        join_row(x.numel() // x.shape[1], plain, weighted),
+        torch.cat([_count(x, mask), plain, weighted]),
         None if weight is None else (weighted * inverse_deviation(moments, eps)).to(weight.dtype),
         None if bias is None else plain.to(bias.dtype),
         dslopes,
-        None if gate is None else _like(x, g),
+        None if gate is None else torch.empty_like(x).copy_(g),
     )
 
 
 def input_gradient(
     dy: Tensor,
     x: Tensor,
+    mask: Tensor | None,
     moments: Tensor,
     sums: Tensor,
     weight: Tensor | None,
@@ -78,13 +79,24 @@ def input_gradient(
     eps: float,
     *activation: Any,
 ) -> Tensor:
-    centered = _centered(x, moments)
+    centered = _centered(x, mask, moments)
     g, _ = _backward(dy, centered, None, moments, weight, bias, eps, Activation(*activation))
     count, plain, weighted = split_row(sums)
     share = 1 / count.clamp_min(1)
     per_deviation = weighted * share * inverse_deviation(moments, eps) ** 2
     dx = g - _along_channels(plain * share, x) - centered * _along_channels(per_deviation, x)
-    return _like(x, dx.mul_(_along_channels(scale_of(moments, weight, eps), x)))
+    dx *= _along_channels(scale_of(moments, weight, eps), x)
+    return _like(x, without_padding(dx, mask))
+
+
+def without_padding(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values if mask is None else torch.where(mask.unsqueeze(1), values, 0)
+
+
+def _count(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None:
+        return mask.sum(dtype=torch.float64)[None]
+    return torch.full((1,), x.numel() // x.shape[1], dtype=torch.float64, device=x.device)
 
 
 def join_row(count: int, first: Tensor, second: Tensor) -> Tensor:
@@ -143,14 +155,16 @@ def _along_channels(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _like(x: Tensor, values: Tensor) -> Tensor:
-    return torch.empty_like(x).copy_(values)
+    is_alike = values.dtype == x.dtype and values.stride() == x.stride()
+    return values if is_alike else torch.empty_like(x).copy_(values)
 
 
-def _centered(x: Tensor, moments: Tensor) -> Tensor:
+def _centered(x: Tensor, mask: Tensor | None, moments: Tensor) -> Tensor:
     """x - mean, in two steps so that a mean far above the deviation costs no accuracy."""
     mean = split_row(moments)[1]
-    center = mean.to(wide(x.dtype))
-    return (x - _along_channels(center, x)).sub_(_along_channels(mean - center, x))
+    center = mean.detach().to(wide(x.dtype))
+    centered = (x - _along_channels(center, x)).sub_(_along_channels(mean - center, x))
+    return without_padding(centered, mask)
 
 
 def inverse_deviation(moments: Tensor, eps: float) -> Tensor:
@@ -166,7 +180,7 @@ def _affine(
     centered: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     z = centered * _along_channels(scale_of(moments, weight, eps), centered)
-    return z if bias is None else z.add_(_along_channels(bias, centered))
+    return z if bias is None else z + _along_channels(bias, centered)
 
 
 def _backward(

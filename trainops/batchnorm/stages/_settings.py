@@ -22,7 +22,7 @@ class Settings(NamedTuple):
 
 def is_untraced(x: Tensor) -> bool:
     """Whether x has real memory and no tracer is watching, so that the kernels may take it."""
-    return not torch.compiler.is_compiling() and type(x) is Tensor and not private.is_jit_tracing()
+    return not torch.compiler.is_compiling() and type(x) is Tensor and not private.is_transformed()
 
 
 def check_input(x: Tensor, channels: int) -> None:
@@ -46,6 +46,18 @@ def fit_residual(residual: Tensor, x: Tensor) -> Tensor:
                 f"input's {tuple(x.shape)}."
             ) from None
     return residual if residual.dtype == x.dtype else residual.to(x.dtype)
+
+
+def check_mask(mask: Tensor, x: Tensor) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        kind = getattr(mask, "dtype", type(mask).__name__)
+        raise TypeError(f"the mask must be a bool tensor, True at real positions, not {kind}.")
+    shape = x.shape[0], *x.shape[2:]
+    if mask.shape != shape or mask.device != x.device:
+        raise ValueError(
+            f"the mask must have the input's shape without its channels, {shape}, and be on "
+            f"{x.device}. It has shape {tuple(mask.shape)} and is on {mask.device}."
+        )
 
 
 def check_count(count: float) -> None:

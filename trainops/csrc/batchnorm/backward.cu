@@ -13,13 +13,14 @@ struct MergeSums {
 };
 
 // Reads the first kInputs of x, dy, gate and shortcut_dy.
-template <typename T, int V, Family kFamily, int kInputs>
+template <typename T, int V, Family kFamily, int kInputs, bool kMasked = false>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_gradient_sums_kernel(const Tiling t, const Layer layer, const GradientSumsData data,
                                  Workspace workspace) {
   using A = Wide<T>;
   constexpr bool kGated = kInputs > 2, kShortcut = kInputs > 3;
-  constexpr bool kPrelu = kFamily == Family::kPrelu;  // its slopes' gradient is the third sum
+  constexpr bool kPrelu =
+      kFamily == Family::kPrelu;  // the third sum: its slopes' gradient, or a mask's count
   struct Inputs {
     Fetched<T, V> x, dy, gate, shortcut_dy;
   };
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   Walk<V, false> walk(t);
   const Shape<kFamily, A> shape(layer.activation);
   Affine<A> affine[V];
-  std::conditional_t<kPrelu, Partial<A>, Pair<A>> sums[V] = {};
+  std::conditional_t<kPrelu || kMasked, Partial<A>, Pair<A>> sums[V] = {};
   double inverse_deviation, rounding;
   walk.template run<(loads_in_flight<kFamily, V>() + 1 - kPrelu) / kInputs>(
       [&](int64_t at) {
@@ -48,9 +49,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       },
       [&](int64_t at, const Inputs& inputs, bool) {
         Vector<T, V> dresidual;
+        const Real<kMasked, V> real(t, at);
         with_curve<kFamily>(layer.activation.curve, [&](auto curve) {
 #pragma unroll
           for (int lane = 0; lane < V; ++lane) {
+            if (!real[lane]) continue;
+            if constexpr (kMasked) sums[lane].weight += 1;
             const A centered = shape.input(curve, inputs.x[lane]) - affine[lane].center;
             A z = fma(centered, affine[lane].scale, affine[lane].shift);
             if constexpr (kGated) z = inputs.gate[lane] + (kFamily == Family::kLinear ? 0 : z);
@@ -70,7 +74,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       });
   reduce<MergeSums>(walk, sums, workspace, [&](int64_t channel, Partial<A> total) {
     const double centered = total.second - rounding * total.first;
-    write_entry(data.sums, t.channels, channel, {double(data.count), total.first, centered});
+    write_entry(data.sums, t.channels, channel,
+                {kMasked ? double(total.weight) : double(data.count), total.first, centered});
     write(data.dweight, channel, centered * inverse_deviation);
     write(data.dbias, channel, total.first);
     if constexpr (kPrelu) write(data.dslopes, channel, total.weight);
@@ -103,7 +108,7 @@ __device__ GradientTerms<A> gradient_terms(const Layer& layer, const InputGradie
   return {n.affine, A(per_deviation), A(factor * sums.first - per_deviation * n.rounding)};
 }
 
-template <typename T, int V, Family kFamily, bool kPooled>
+template <typename T, int V, Family kFamily, bool kPooled, bool kMasked = false>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     input_gradient_kernel(const Tiling t, const Layer layer, const InputGradientData data) {
   using A = Wide<T>;
@@ -133,6 +138,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       },
       [&](int64_t at, const Inputs& inputs, bool) {
         Vector<T, V> dx;
+        const Real<kMasked, V> real(t, at);
         with_curve<kFamily>(layer.activation.curve, [&](auto curve) {
           constexpr Curve kCurve = decltype(curve)::value;
 #pragma unroll
@@ -148,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
             if constexpr (kFamily == Family::kFirst) {
               g = through<kCurve>(g, shape.at(curve, inputs.x[lane]).derivative);
             }
-            dx.lane[lane] = narrow<T>(g);
+            dx.lane[lane] = narrow<T>(real[lane] ? g : 0);
           }
         });
         store(static_cast<T*>(data.dx) + at, dx);
@@ -164,7 +170,8 @@ void collect_gradient_sums(const Problem& problem, const Layer& layer, const Gra
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
     with_family(layer.activation, [&](auto family) {
-      const auto kernel = gradient_sums_kernel_for<T, V, decltype(family)::value>(data);
+      const auto kernel = t.mask ? collect_gradient_sums_kernel<T, V, Family::kLinear, 2, true>
+                                 : gradient_sums_kernel_for<T, V, decltype(family)::value>(data);
       kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, workspace);
     });
   });
@@ -176,8 +183,10 @@ void input_gradient(const Problem& problem, const Layer& layer, const InputGradi
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
     with_family(layer.activation, [&](auto family) {
-      const auto kernel = data.places ? input_gradient_kernel<T, V, Family::kLinear, true>
-                                      : input_gradient_kernel<T, V, decltype(family)::value, false>;
+      const auto kernel = t.mask ? input_gradient_kernel<T, V, Family::kLinear, false, true>
+                          : data.places
+                              ? input_gradient_kernel<T, V, Family::kLinear, true>
+                              : input_gradient_kernel<T, V, decltype(family)::value, false>;
       kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data);
     });
   });

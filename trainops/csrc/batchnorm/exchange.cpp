@@ -1,12 +1,13 @@
 #include "exchange.h"
 
 #include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <dlfcn.h>
 
-#include <cstdio>
-#include <cstdlib>
+#include <atomic>
+#include <chrono>
+#include <cstring>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 namespace trainops::batchnorm {
@@ -14,6 +15,8 @@ namespace {
 
 // From nccl.h, whose values have been the same since NCCL 2.14.
 constexpr int kSuccess = 0, kInProgress = 7, kFloat64 = 8, kSum = 0;
+
+using Clock = std::chrono::steady_clock;
 
 constexpr int kReceipts = 4096;  // more than the launches that CUDA queues
 
@@ -45,13 +48,35 @@ std::mutex exchanges_mutex;
 
 }  // namespace
 
-int64_t Exchange::open(int64_t communicator, int64_t rank, int64_t size, double timeout_seconds) {
+struct Exchange::Communicator {
+  void* const address;
+  int* receipts = nullptr;
+  std::atomic<unsigned> receipts_taken{0};
+  std::atomic<const volatile int*> awaited{nullptr};
+  std::atomic<bool> is_issuing{false}, is_closed{false};
+  std::atomic<Clock::time_point> issued_at{};
+};
+
+int64_t Exchange::open(int64_t address, int64_t rank, int64_t size) {
   if (!nccl().library) return 0;
-  // Never freed: autograd graphs may outlive their process group.
-  auto* exchange = new Exchange(reinterpret_cast<void*>(communicator), rank, size, timeout_seconds);
+  auto* communicator = new Communicator{reinterpret_cast<void*>(address)};
+  C10_CUDA_CHECK(cudaMallocHost(&communicator->receipts, kReceipts * sizeof(int)));
+  return add(*communicator, rank, size, {});
+}
+
+int64_t Exchange::with_label(int64_t handle, double tag, const char* mismatch) {
+  // A layer's first call may be a captured one.
+  const c10::cuda::CUDAStreamCaptureModeGuard allows_it(cudaStreamCaptureModeRelaxed);
+  char* pinned;
+  C10_CUDA_CHECK(cudaMallocHost(&pinned, std::strlen(mismatch) + 1));
+  const Exchange& plain = *from_handle(handle);
+  return add(plain.shared_, plain.rank, plain.size, {tag, std::strcpy(pinned, mismatch)});
+}
+
+int64_t Exchange::add(Communicator& communicator, int rank, int size, Label label) {
   const std::lock_guard<std::mutex> lock(exchanges_mutex);
-  exchanges.push_back(exchange);
-  return exchanges.size() - 1;
+  exchanges.push_back(new Exchange(communicator, rank, size, exchanges.size(), label));
+  return exchanges.back()->handle;
 }
 
 Exchange* Exchange::from_handle(int64_t handle) {
@@ -59,57 +84,47 @@ Exchange* Exchange::from_handle(int64_t handle) {
   return exchanges.at(handle);
 }
 
-Exchange::Exchange(void* communicator, int rank, int size, double timeout_seconds)
-    : rank(rank), size(size), communicator_(communicator), timeout_(timeout_seconds) {
-  C10_CUDA_CHECK(cudaMallocHost(&receipts_, kReceipts * sizeof(int)));
-  std::thread([this] { watch(); }).detach();
-}
-
 void Exchange::all_gather(double* rows, int64_t length, cudaStream_t stream) {
   issue([&] {
-    return nccl().all_gather(rows + rank * length, rows, length, kFloat64, communicator_, stream);
+    return nccl().all_gather(rows + rank * length, rows, length, kFloat64, shared_.address, stream);
   });
 }
 
 void Exchange::all_reduce(double* row, int64_t length, cudaStream_t stream) {
-  issue([&] { return nccl().all_reduce(row, row, length, kFloat64, kSum, communicator_, stream); });
+  issue(
+      [&] { return nccl().all_reduce(row, row, length, kFloat64, kSum, shared_.address, stream); });
 }
+
+void Exchange::close() { shared_.is_closed = true, shared_.awaited = nullptr; }
 
 template <typename Call>
 void Exchange::issue(Call call) {
-  issued_at_ = Clock::now();
-  issuing_ = true;
+  TORCH_CHECK(!shared_.is_closed,
+              "SyncBN's process group has been destroyed or aborted. Set its process_group to a "
+              "live one, and compile the model again if it was compiled.");
+  shared_.issued_at = Clock::now();
+  shared_.is_issuing = true;
   int status = call();
   while (status == kInProgress) {  // a non-blocking communicator is still connecting
-    if (const int failure = nccl().state(communicator_, &status)) status = failure;
+    if (const int failure = nccl().state(shared_.address, &status)) status = failure;
   }
-  issuing_ = false;
+  shared_.is_issuing = false;
   TORCH_CHECK(status == kSuccess, "SyncBN could not exchange statistics on rank ", rank, ": ",
               nccl().describe(status), ". Another rank may have died; NCCL_DEBUG=WARN shows more.");
 }
 
 int* Exchange::blank_receipt() {
-  int* receipt = receipts_ + receipts_taken_++ % kReceipts;
+  int* receipt = shared_.receipts + shared_.receipts_taken++ % kReceipts;
   *receipt = 0;
   return receipt;
 }
 
-// A stuck collective soon stops the host from issuing more, so it is enough to watch the latest.
-// Like torch's watchdog, this ends the process: the main thread is by then blocked inside CUDA,
-// where no exception can reach it.
-void Exchange::watch() {
-  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(250))) {
-    const volatile int* receipt = awaited_;
-    const bool unfinished = issuing_ || (receipt && *receipt == 0);
-    if (unfinished && Clock::now() - issued_at_.load() > timeout_) {
-      std::fprintf(stderr,
-                   "trainops: rank %d of %d waited over %.0f s (the process group's timeout) for "
-                   "SyncBN's exchange. Another rank has died or runs other layers; "
-                   "TRAINOPS_DEBUG=1 names the layers.\n",
-                   rank, size, timeout_.count());
-      std::abort();
-    }
-  }
+void Exchange::await(const int* receipt) { shared_.awaited = receipt; }
+
+double Exchange::waited() const {
+  const volatile int* receipt = shared_.awaited;
+  if (!shared_.is_issuing && (!receipt || *receipt != 0)) return 0;
+  return std::chrono::duration<double>(Clock::now() - shared_.issued_at.load()).count();
 }
 
 }  // namespace trainops::batchnorm

@@ -4,46 +4,51 @@
 
 #include <cuda_runtime_api.h>
 
-#include <atomic>
-#include <chrono>
 #include <cstdint>
+
+#include "stages.h"
 
 namespace trainops::batchnorm {
 
+// Never freed: autograd graphs may outlive their process group.
 class Exchange {
  public:
   // A handle for `from_handle`, or 0 if this process has no NCCL library that we can call.
-  static int64_t open(int64_t communicator, int64_t rank, int64_t size, double timeout_seconds);
+  static int64_t open(int64_t communicator, int64_t rank, int64_t size);
+  // Another handle on the same communicator, for one layer.
+  static int64_t with_label(int64_t handle, double tag, const char* mismatch);
   // Null for 0, which stands for no exchange.
   static Exchange* from_handle(int64_t handle);
 
   // `rows` has `size` rows of `length`, of which row `rank` is filled.
   void all_gather(double* rows, int64_t length, cudaStream_t stream);
   void all_reduce(double* row, int64_t length, cudaStream_t stream);
+  // The communicator is about to be freed. Any later collective is an error.
+  void close();
 
   // torch's watchdog does not see these collectives, so we keep our own. The kernel that follows
   // one sets a receipt in host memory, which is free, while recording an event is as slow as a
   // launch. Take a blank receipt for that kernel, and once it is launched, await it.
   int* blank_receipt();
-  void await(const int* receipt) { awaited_ = receipt; }
+  void await(const int* receipt);
+  // Seconds since the latest collective was issued, or 0 if it is over. A stuck one soon stops the
+  // host from issuing more, so the latest is enough.
+  double waited() const;
 
   const int rank, size;
+  const int64_t handle;
+  const Label label;
 
  private:
-  using Clock = std::chrono::steady_clock;
+  struct Communicator;
 
-  Exchange(void* communicator, int rank, int size, double timeout_seconds);
+  Exchange(Communicator& communicator, int rank, int size, int64_t handle, Label label)
+      : rank(rank), size(size), handle(handle), label(label), shared_(communicator) {}
+  static int64_t add(Communicator& communicator, int rank, int size, Label label);
   template <typename Call>
   void issue(Call call);
-  void watch();
 
-  void* const communicator_;
-  const std::chrono::duration<double> timeout_;
-  int* receipts_;
-  std::atomic<unsigned> receipts_taken_{0};
-  std::atomic<const volatile int*> awaited_{nullptr};
-  std::atomic<bool> issuing_{false};
-  std::atomic<Clock::time_point> issued_at_{};
+  Communicator& shared_;
 };
 
 }  // namespace trainops::batchnorm

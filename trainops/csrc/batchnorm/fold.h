@@ -56,7 +56,7 @@ void multiply_gradient(const Fold& fold, const GatedGradient& gradient, const vo
 
 // `totals` has room for (inputs, inputs) floats. Fills `kept` and this rank's `moments`.
 void fold_moments(const Fold& fold, const Parts& parts, float* totals, PerChannel weights,
-                  PerChannel biases, const Kept& kept, double* moments);
+                  PerChannel biases, const Kept& kept, double tag, double* moments);
 
 struct FoldedData {
   const void* x;

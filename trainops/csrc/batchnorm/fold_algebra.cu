@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     fold_moments_kernel(const Fold fold, const float* totals, const PerChannel given,
-                        const PerChannel biases, const Kept kept, double* moments) {
+                        const PerChannel biases, const Kept kept, double tag, double* moments) {
   __shared__ float weights[kLines][kMostFoldedInputs];
   __shared__ __align__(16) float cells[kLines][kThreads * 4];
   const int inputs = fold.inputs, first = blockIdx.x * kLines;
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x % 32 == 0) {
     kept.biases[channel] = widen(narrow<T>(float(read(biases, channel, 0))));
     kept.means[channel] = mean += kept.biases[channel];
-    write_entry(moments, fold.outputs, channel, {double(fold.rows), mean, m2 < 0 ? 0 : m2});
+    write_entry(moments, fold.outputs, channel, {fold.rows + tag, mean, m2 < 0 ? 0 : m2});
   }
 }
 
@@ -249,12 +249,12 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void fold_moments(const Fold& fold, const Parts& parts, float* totals, PerChannel weights,
-                  PerChannel biases, const Kept& kept, double* moments) {
+                  PerChannel biases, const Kept& kept, double tag, double* moments) {
   add_input_parts_kernel<<<fold.inputs, kThreads, 0, fold.stream>>>(fold, parts, totals,
                                                                     kept.offsets);
   with_half_type(fold.dtype, [&](auto element) {
     fold_moments_kernel<decltype(element)><<<fold.outputs / kLines, kThreads, 0, fold.stream>>>(
-        fold, totals, weights, biases, kept, moments);
+        fold, totals, weights, biases, kept, tag, moments);
   });
 }
 

@@ -63,15 +63,15 @@ Tensor Folded::collect_moments(const Tensor& any_weight, const Tensor& bias,
   const int64_t inputs = fold_.inputs, count = count_input_parts(fold_);
   const Tensor weight = any_weight.contiguous();
   const Tensor scratch = allocate({(count * (inputs + 1) + inputs) * inputs}, at::kFloat, x_);
-  Tensor rows = allocate({exchange ? exchange->size : 1, row_length()}, at::kDouble, x_);
+  Tensor rows = allocate_rows(exchange, x_);
   Carving memory(scratch);
   const Parts parts{int(count), memory.take<float>(count * inputs * inputs),
                     memory.take<float>(count * inputs)};
   multiply_inputs(fold_, x_.data_ptr(), parts_of_kept_.shift, parts);
   fold_moments(fold_, parts, memory.take<float>(inputs * inputs),
                per_channel(weight, x_, channels_ * inputs, "convolution"),
-               per_channel(bias, x_, channels_, "convolution's bias"), parts_of_kept_,
-               doubles(rows) + (exchange ? exchange->rank : 0) * row_length());
+               per_channel(bias, x_, channels_, "convolution's bias"), parts_of_kept_, label_.tag,
+               own_row(rows, exchange));
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return rows;
 }
@@ -125,13 +125,12 @@ Collected Folded::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_
 }
 
 ConvolutionGradients Folded::gradients(const Collected& collected, const Tensor& moments,
-                                       const Settings& settings, at::ScalarType weight_dtype,
-                                       std::optional<at::ScalarType> bias_dtype, bool needs_dx,
-                                       int* receipt) {
+                                       const Settings& settings, const Tensor& weight,
+                                       const Tensor& bias, bool needs_dx, int* receipt) {
   const int64_t inputs = fold_.inputs;
   ConvolutionGradients result{needs_dx ? allocate_image(inputs) : Tensor(),
-                              allocate({channels_, inputs, 1, 1}, weight_dtype, x_),
-                              bias_dtype ? allocate({channels_}, *bias_dtype, x_) : Tensor()};
+                              allocate({channels_, inputs, 1, 1}, weight.scalar_type(), x_),
+                              allocate_like(bias)};
   const Tensor scratch = allocate({inputs * (channels_ + inputs + 4)}, at::kShort, x_);
   Carving memory(scratch);
   const GradientOperands operands{memory.take<int16_t>(inputs * channels_),

@@ -28,11 +28,10 @@ class Folded : public Launcher {
   // Always gives g. `shortcut_dy` is added to dy, and needs a mask.
   Collected collect_gradient_sums(const Tensor& dy, const Tensor& shortcut_dy, const Tensor& mask,
                                   const Tensor& moments, const Settings& settings);
-  // With the sums of all ranks in `collected`. An absent dtype is an absent bias.
+  // With the sums of all ranks in `collected`. `weight` and `bias` are the convolution's.
   ConvolutionGradients gradients(const Collected& collected, const Tensor& moments,
-                                 const Settings& settings, at::ScalarType weight_dtype,
-                                 std::optional<at::ScalarType> bias_dtype, bool needs_dx,
-                                 int* receipt);
+                                 const Settings& settings, const Tensor& weight, const Tensor& bias,
+                                 bool needs_dx, int* receipt);
 
  private:
   Tensor allocate_image(int64_t channels) const;

@@ -11,7 +11,7 @@ __device__ Affine<A> affine_of(const Residual& residual, const Tiling& t, int64_
   return Normaliser<A>(moments, residual.layer, channel).affine;
 }
 
-template <typename T, int V, Family kFamily, bool kResidual>
+template <typename T, int V, Family kFamily, bool kResidual, bool kMasked = false>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     transform_kernel(const Tiling t, const Layer layer, const TransformData data) {
   using A = Wide<T>;
@@ -48,6 +48,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       },
       [&](int64_t at, const Inputs& inputs, bool) {
         Vector<T, V> y;
+        const Real<kMasked, V> real(t, at);
         with_curve<kFamily>(layer.activation.curve, [&](auto curve) {
 #pragma unroll
           for (int lane = 0; lane < V; ++lane) {
@@ -58,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
               z += inputs.residual[lane];
             }
             if constexpr (kFamily != Family::kFirst) z = shape.at(curve, z, affine[lane]).value;
-            y.lane[lane] = narrow<T>(z);
+            y.lane[lane] = narrow<T>(real[lane] ? z : 0);
           }
         });
         store(static_cast<T*>(data.y) + at, y);
@@ -66,6 +67,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   // The last split has the least to do.
   if (own >= 0 && walk.split == t.splits - 1) {
     write_entry(data.moments, t.channels, own, moments);
+    if (own == 0) check_tags(data.rows, 0, data.ranks, t.channels, data.label);
     if (data.rows) update_running(data.running, own, moments);
   }
 }
@@ -79,8 +81,9 @@ void transform(const Problem& problem, const Layer& layer, const TransformData& 
     constexpr int V = decltype(width)::value;
     with_family(layer.activation, [&](auto family) {
       constexpr Family kFamily = decltype(family)::value;
-      const auto kernel = data.residual.values ? transform_kernel<T, V, kFamily, true>
-                                               : transform_kernel<T, V, kFamily, false>;
+      const auto kernel = t.mask ? transform_kernel<T, V, Family::kLinear, false, true>
+                          : data.residual.values ? transform_kernel<T, V, kFamily, true>
+                                                 : transform_kernel<T, V, kFamily, false>;
       kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data);
     });
   });

@@ -116,6 +116,14 @@ class Launcher {
   Launcher(const Tensor& x, int64_t channels);
 
   int64_t row_length() const { return 1 + 2 * channels_; }
+  // A row for each rank. Whatever merges them next checks the exchange's label.
+  Tensor allocate_rows(const Exchange* exchange, const Tensor& x) {
+    if (exchange) label_ = exchange->label;
+    return allocate({exchange ? exchange->size : 1, row_length()}, at::kDouble, x);
+  }
+  double* own_row(const Tensor& rows, const Exchange* exchange) const {
+    return doubles(rows) + (exchange ? exchange->rank : 0) * row_length();
+  }
   // `batches_before` must outlive the launch.
   Running running_of(const Buffers& buffers, const Tensor& x, Tensor& batches_before) const;
   Residual residual_of(const Addend& addend, const Tensor& values) const;
@@ -133,6 +141,7 @@ class Launcher {
   const bool capturing_;
   const int64_t channels_;
   int multiprocessors_;
+  Label label_;
 };
 
 }  // namespace trainops::batchnorm

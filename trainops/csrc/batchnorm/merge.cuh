@@ -31,8 +31,20 @@ __device__ Entry merge_in_order(int begin, int end, Part part) {
 __device__ inline Entry merge_ranks(const double* rows, int begin, int end, int64_t channels,
                                     int64_t channel) {
   return merge_in_order(begin, end, [&](int rank) {
-    return read_entry(rows + rank * (1 + 2 * channels), channels, channel);
+    Entry entry = read_entry(rows + rank * (1 + 2 * channels), channels, channel);
+    entry.count = floor(entry.count);
+    return entry;
   });
+}
+
+__device__ inline void check_tags(const double* rows, int begin, int end, int64_t channels,
+                                  const Label& own) {
+  if (own.tag == 0) return;
+#pragma unroll 1
+  for (int rank = begin; rank < end; ++rank) {
+    const double count = rows[rank * (1 + 2 * channels)], tag = count - floor(count);
+    if (tag != 0 && tag != own.tag) __assert_fail(own.mismatch, __FILE__, __LINE__, "SyncBN");
+  }
 }
 
 __device__ inline void update_running(const Running& running, int64_t channel, Entry moments) {

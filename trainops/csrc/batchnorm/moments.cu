@@ -19,7 +19,7 @@ struct MergeMoments {
 template <typename T, int V, Family kFamily>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_moments_kernel(const Tiling t, const Activation activation, const T* x,
-                           Workspace workspace, double* moments) {
+                           Workspace workspace, double tag, double* moments) {
   using A = Wide<T>;
   Walk<V, false> walk(t);
   // A thread sums deviations from its own first value, and means are merged as offsets from the
@@ -55,7 +55,61 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   });
   reduce<MergeMoments>(walk, lanes, workspace, [&](int64_t channel, Partial<A> total) {
     write_entry(moments, t.channels, channel,
-                {double(t.count), double(origin) + total.first, total.second});
+                {t.count + tag, double(origin) + total.first, total.second});
+  });
+}
+
+// The first position that is not padding, or t.count.
+__device__ int64_t first_real(const Tiling& t) {
+  __shared__ unsigned long long first;
+  if (threadIdx.x == 0) first = t.count;
+  __syncthreads();
+  for (int64_t start = 0; start < t.count; start += kThreads) {
+    const int64_t own = start + threadIdx.x;
+    const bool is_real = own < t.count && t.mask[own];
+    if (is_real) atomicMin(&first, static_cast<unsigned long long>(own));
+    if (__syncthreads_or(is_real)) break;
+  }
+  return first;
+}
+
+// As above, but each lane has a count of its own, and padding is no place to measure from.
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    collect_masked_moments_kernel(const Tiling t, const Activation, const T* x, Workspace workspace,
+                                  double tag, double* moments) {
+  using A = Wide<T>;
+  Walk<V, false> walk(t);
+  __shared__ A origins[kMostTileChannels];
+  const int64_t own = walk.own_channel(), first = first_real(t);
+  const int64_t place = first / t.inner * t.pitch + own * t.inner + first % t.inner;
+  const A origin = own >= 0 && first < t.count ? widen(x[place]) : 0;
+  A pivot[V] = {}, sum[V] = {}, squares[V] = {}, count[V] = {};
+  walk.template run<4>([&](int64_t at) { return fetch<T, V>(x, at); }, [] {},
+                       [&](int64_t at, const Fetched<T, V>& values, bool) {
+                         const Real<true, V> real(t, at);
+#pragma unroll
+                         for (int lane = 0; lane < V; ++lane) {
+                           if (!real[lane]) continue;
+                           if (count[lane] == 0) pivot[lane] = values[lane];
+                           const A deviation = values[lane] - pivot[lane];
+                           sum[lane] += deviation;
+                           squares[lane] += deviation * deviation;
+                           count[lane] += 1;
+                         }
+                       });
+
+  if (threadIdx.x < kMostTileChannels) origins[threadIdx.x] = origin;
+  __syncthreads();
+  Partial<A> lanes[V] = {};
+  walk.for_lanes([&](int lane, int channel) {
+    if (count[lane] == 0) return;
+    const A mean = sum[lane] / count[lane], m2 = squares[lane] - sum[lane] * mean;
+    lanes[lane] = {pivot[lane] - origins[channel] + mean, m2 < 0 ? 0 : m2, count[lane]};
+  });
+  reduce<MergeMoments>(walk, lanes, workspace, [&](int64_t channel, Partial<A> total) {
+    write_entry(moments, t.channels, channel,
+                {total.weight + tag, double(origin) + total.first, total.second});
   });
 }
 
@@ -63,15 +117,14 @@ constexpr int kMergeChannels = 16, kMergeRuns = 32;
 
 __global__ void __launch_bounds__(kMergeChannels* kMergeRuns)
     merge_moments_kernel(const double* rows, int ranks, int64_t channels, const Running running,
-                         double* moments, int* receipt) {
+                         const Label label, double* moments, int* receipt) {
   __shared__ Entry runs[kMergeRuns][kMergeChannels];
   const int64_t channel = int64_t(blockIdx.x) * kMergeChannels + threadIdx.x;
   const int run = threadIdx.y, count = blockDim.y;
   sign(receipt);
-  if (channel < channels) {
-    runs[run][threadIdx.x] =
-        merge_ranks(rows, run * ranks / count, (run + 1) * ranks / count, channels, channel);
-  }
+  const int begin = run * ranks / count, end = (run + 1) * ranks / count;
+  if (channel < channels) runs[run][threadIdx.x] = merge_ranks(rows, begin, end, channels, channel);
+  if (channel == 0) check_tags(rows, begin, end, channels, label);
   __syncthreads();
   if (channel < channels && run == 0) {
     const Entry total = merge_in_order(0, count, [&](int i) { return runs[i][threadIdx.x]; });
@@ -83,24 +136,25 @@ __global__ void __launch_bounds__(kMergeChannels* kMergeRuns)
 }  // namespace
 
 void collect_moments(const Problem& problem, const Activation& activation, const void* x,
-                     Workspace workspace, double* moments) {
+                     Workspace workspace, double tag, double* moments) {
   const Tiling t = plan(problem, kReduction);
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
-    const auto kernel = activation.comes_first ? collect_moments_kernel<T, V, Family::kFirst>
-                                               : collect_moments_kernel<T, V, Family::kLinear>;
+    const auto kernel = t.mask                   ? collect_masked_moments_kernel<T, V>
+                        : activation.comes_first ? collect_moments_kernel<T, V, Family::kFirst>
+                                                 : collect_moments_kernel<T, V, Family::kLinear>;
     kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, activation, static_cast<const T*>(x),
-                                                      workspace, moments);
+                                                      workspace, tag, moments);
   });
 }
 
 void merge_moments(const double* rows, int ranks, int64_t channels, const Running& running,
-                   double* moments, int* receipt, cudaStream_t stream) {
+                   const Label& label, double* moments, int* receipt, cudaStream_t stream) {
   // Few ranks are merged in one run, as in transform, so that both give the same bits.
   const dim3 block(kMergeChannels, ranks > kMostRanksMergedInline ? kMergeRuns : 1);
   merge_moments_kernel<<<divide_up(channels, kMergeChannels), block, 0, stream>>>(
-      rows, ranks, channels, running, moments, receipt);
+      rows, ranks, channels, running, label, moments, receipt);
 }
 
 }  // namespace trainops::batchnorm

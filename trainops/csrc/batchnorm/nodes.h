@@ -6,6 +6,7 @@
 // exchanges and DDP's buckets, however late a rank made the output and whatever it fused into it.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "../node.h"
@@ -33,20 +34,23 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
   // A checkpoint lets each backward unpack a tensor only once.
   struct Pass {
     int task;
-    Tensor x, weight, bias;
+    Tensor x, weight, bias, convolution_weight, convolution_bias;
     std::vector<Share> shares;
+    std::vector<variable_list> plain_shares;  // gradients, in the order of `Output`
   };
 
   SavedVariable x, weight, bias;
   Tensor moments;
   double eps;
+  Activation first;
   bool batch_statistics;
+  // From the first backward under `create_graph` on, the moments get a gradient of their own, and
+  // batchnorm/paths/_differentiable.py does the arithmetic.
+  bool is_plain = false;
   Exchange* exchange;
   // Of a folded convolution.
   Tensor kept;
-  at::ScalarType convolution_weight_dtype;
-  int64_t convolution_weight_stride;  // of its sides of 1, which DDP wants the gradient to share
-  std::optional<at::ScalarType> convolution_bias_dtype;
+  SavedVariable convolution_weight, convolution_bias;
 
   std::string name() const override { return "SyncBNStatisticsBackward"; }
   int64_t channels() const { return moments.numel() / 2; }
@@ -54,14 +58,52 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
   Pass& pass() {
     const int task = torch::autograd::get_current_graph_task_id();
     if (!pass_ || pass_->task != task)
-      pass_ = Pass{task, x.unpack(), weight.unpack(), bias.unpack()};
+      pass_ = Pass{task,
+                   x.unpack(),
+                   weight.unpack(),
+                   bias.unpack(),
+                   convolution_weight.unpack(),
+                   convolution_bias.unpack()};
     return *pass_;
   }
 
-  variable_list apply(variable_list&&) override {
+  variable_list in_python(const char* name, const Pass& own, const Tensor& upstream,
+                          const Tensor& linked_moments, const Tensor& residual, const Activation& a,
+                          const Tensor& slopes, const Pool& pool) const {
+    using c10::IValue;
+    const auto given = [](const Tensor& tensor) { return tensor.defined() ? tensor : IValue(); };
+    torch::jit::Stack stack{
+        upstream,
+        linked_moments,
+        own.x,
+        given(residual),
+        given(own.convolution_weight),
+        given(own.convolution_bias),
+        given(own.weight),
+        given(own.bias),
+        eps,
+        int64_t(a.curve),
+        a.slope,
+        std::isnan(a.ceiling) ? IValue() : a.ceiling,
+        a.comes_first,
+        given(slopes),
+        pool.size ? std::vector<int64_t>{pool.size, pool.padding, pool.ceil_mode} : IValue(),
+        exchange ? exchange->handle : 0};
+    c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+    variable_list results;
+    for (const IValue& value : stack[0].toListRef()) {
+      results.push_back(value.isNone() ? Tensor() : value.toTensor());
+    }
+    return results;
+  }
+
+  variable_list apply(variable_list&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
     const Pass own = std::move(pass());
     pass_.reset();
+    if (is_plain) {
+      return apply_plainly(own, grads[0].defined() ? grads[0] : moments.new_zeros(moments.sizes()));
+    }
     TORCH_CHECK(!own.shares.empty(), name(), " runs only after SyncBNBackward.");
     Collected total = own.shares[0].collected;
     for (size_t i = 1; i < own.shares.size(); ++i) add(total, own.shares[i].collected);
@@ -74,9 +116,10 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
       Folded folded(own.x, channels(), kept);
       folded.share_sums(total.sums, exchange, [&](int* receipt) {
         const auto gradients =
-            folded.gradients(total, moments, own.shares[0].settings, convolution_weight_dtype,
-                             convolution_bias_dtype, needs_dx, receipt);
-        const int64_t side = convolution_weight_stride, inputs = own.x.size(1);
+            folded.gradients(total, moments, own.shares[0].settings, own.convolution_weight,
+                             own.convolution_bias, needs_dx, receipt);
+        // DDP wants the gradient to share the strides of the weight's sides of 1.
+        const int64_t side = own.convolution_weight.stride(3), inputs = own.x.size(1);
         gradients.dweight.unsafeGetTensorImpl()->set_sizes_and_strides(
             at::IntArrayRef{channels(), inputs, 1, 1}, at::IntArrayRef{inputs, 1, side, side});
         outputs[kX] = gradients.dx;
@@ -101,11 +144,26 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (auto* saved : {&x, &weight, &bias}) saved->reset_data();
+    for (auto* saved : {&x, &weight, &bias, &convolution_weight, &convolution_bias})
+      saved->reset_data();
     moments.reset(), kept.reset();
   }
 
  private:
+  variable_list apply_plainly(const Pass& own, const Tensor& dmoments) const {
+    variable_list total(num_outputs());
+    if (batch_statistics) {
+      total = in_python("_trainops_passes::statistics_gradients", own, dmoments, moments, {}, first,
+                        {}, {});
+    }
+    for (const variable_list& share : own.plain_shares) {
+      for (size_t i = 0; i < total.size(); ++i) {
+        total[i] = total[i].defined() ? total[i].add(share[i]) : share[i];
+      }
+    }
+    return total;
+  }
+
   void add(Collected& total, const Collected& other) const {
     for (auto part : {&Collected::dweight, &Collected::dbias, &Collected::products}) {
       if ((total.*part).defined()) (total.*part).add_(other.*part);
@@ -139,10 +197,6 @@ struct SyncBNBackward : torch::autograd::Node {
   }
 
   variable_list apply(variable_list&& grads) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        !at::GradMode::is_enabled(),
-        "SyncBN has no double backward (create_graph=True). Use torch's batch norm in that part "
-        "of the model: revert_sync_batchnorm restores it.");
     const std::lock_guard<std::mutex> lock(mutex_);
     auto& layer = static_cast<SyncBNStatisticsBackward&>(*next_edge(kStatistics).function);
     auto& pass = layer.pass();
@@ -157,12 +211,12 @@ struct SyncBNBackward : torch::autograd::Node {
     if (!dy.defined()) dy = input_metadata(kDy).zeros_like();
 
     const Tensor own_gate = gate.unpack(getptr());
-    share.collected =
-        layer.kept.defined()
-            ? Folded(pass.x, layer.channels(), layer.kept)
-                  .collect_gradient_sums(dy, shortcut_dy, own_gate, layer.moments, share.settings)
-            : Stages(pass.x, pool, share.winners)
-                  .collect_gradient_sums(dy, shortcut_dy, own_gate, layer.moments, share.settings);
+    if (at::GradMode::is_enabled()) layer.is_plain = true;
+    if (layer.is_plain) {
+      if (shortcut_dy.defined()) dy = dy.add(shortcut_dy);
+      return apply_plainly(layer, share, own_gate);
+    }
+    share.collected = collect(layer, share, dy, shortcut_dy, own_gate);
     const Tensor g = share.collected.g.defined() ? share.collected.g : dy;
     if (share.collected.g.defined()) dy.reset();
 
@@ -179,6 +233,40 @@ struct SyncBNBackward : torch::autograd::Node {
   }
 
  private:
+  Collected collect(SyncBNStatisticsBackward& layer, const Share& share, const Tensor& dy,
+                    const Tensor& shortcut_dy, const Tensor& own_gate) const {
+    const Tensor& x = layer.pass().x;
+    return layer.kept.defined() ? Folded(x, layer.channels(), layer.kept)
+                                      .collect_gradient_sums(dy, shortcut_dy, own_gate,
+                                                             layer.moments, share.settings)
+                                : Stages(x, pool, share.winners)
+                                      .collect_gradient_sums(dy, shortcut_dy, own_gate,
+                                                             layer.moments, share.settings);
+  }
+
+  variable_list apply_plainly(SyncBNStatisticsBackward& layer, const Share& share,
+                              Tensor residual) {
+    Tensor dy = share.dy;
+    Activation ahead = activation;
+    // Such a gate is y or a bit mask. Given ones, the kernels read the derivative from it.
+    if (residual.defined() && activation.curve == Curve::kLinear) {
+      const Tensor derivative = [&] {
+        const at::NoGradGuard no_grad;
+        return collect(layer, share, dy.new_ones(dy.sizes()), {}, residual).g;
+      }();
+      dy = dy.mul(derivative), ahead = {}, residual.reset();
+    }
+    const Tensor moments = layer.moments.tensor_data();
+    torch::autograd::impl::set_gradient_edge(moments, next_edge(kStatistics));
+    variable_list found = layer.in_python("_trainops_passes::output_gradients", layer.pass(), dy,
+                                          moments, residual, ahead, share.settings.slopes, pool);
+    // The layer's gradients come first.
+    variable_list outputs(found.begin() + layer.num_outputs(), found.end());
+    outputs.resize(num_outputs());
+    layer.pass().plain_shares.push_back(std::move(found));
+    return outputs;
+  }
+
   // Hooks, retain_grad and autograd.grad look at the first input alone, and must find the sum
   // there.
   bool may_take_shortcut() {

@@ -60,6 +60,7 @@ auto attach_statistics(const Tensor& moments, const Tensor& x, const Settings& s
   node->bias = SavedVariable(settings.bias, false);
   node->moments = moments.tensor_data();
   node->eps = settings.eps;
+  if (settings.activation.comes_first) node->first = settings.activation;
   node->batch_statistics = batch_statistics;
   node->exchange = Exchange::from_handle(handle);
   torch::autograd::set_history(moments, node);
@@ -147,9 +148,8 @@ std::tuple<Tensor, Optional> begin(const Tensor& x, const Optional& convolution_
   if (needs_node) {
     const auto node = attach_statistics(moments, x, settings, true, handle, matrix, offset);
     node->kept = folded.kept();
-    node->convolution_weight_dtype = matrix.scalar_type();
-    node->convolution_weight_stride = matrix.stride(3);
-    if (convolution_bias) node->convolution_bias_dtype = offset.scalar_type();
+    node->convolution_weight = SavedVariable(matrix, false);
+    node->convolution_bias = SavedVariable(offset, false);
   }
   return {moments, folded.kept()};
 }
@@ -211,10 +211,8 @@ std::vector<Tensor> backward(const Tensor& dy, const Tensor& x, const Optional& 
     c = folded.collect_gradient_sums(dy, {}, kept.size() > 1 ? kept[1] : Tensor(), moments,
                                      settings);
     folded.share_sums(c.sums, exchange, [&](int* receipt) {
-      gradients = folded.gradients(
-          c, moments, settings, convolution_weight->scalar_type(),
-          convolution_bias ? std::optional(convolution_bias->scalar_type()) : std::nullopt, true,
-          receipt);
+      gradients = folded.gradients(c, moments, settings, *convolution_weight,
+                                   unwrap(convolution_bias), true, receipt);
     });
     if (kept.size() == 1) c.g.reset();
   } else {
@@ -231,28 +229,28 @@ std::vector<Tensor> backward(const Tensor& dy, const Tensor& x, const Optional& 
 
 // Single stages, for Python to compose.
 
-Tensor collect_moments_op(const Tensor& x) {
-  return Stages(x).collect_moments({}, nullptr).squeeze(0);
+Tensor collect_moments_op(const Tensor& x, const Optional& mask) {
+  return Stages(x, unwrap(mask)).collect_moments({}, nullptr).squeeze(0);
 }
 
-std::tuple<Tensor, Tensor> transform_op(const Tensor& x, const Optional& residual,
-                                        const Tensor& rows, TRAINOPS_SETTINGS) {
-  return Stages(x).transform({unwrap(residual)}, rows, TRAINOPS_SETTINGS_GIVEN, {});
+std::tuple<Tensor, Tensor> transform_op(const Tensor& x, const Optional& mask,
+                                        const Optional& residual, const Tensor& rows,
+                                        TRAINOPS_SETTINGS) {
+  return Stages(x, unwrap(mask)).transform({unwrap(residual)}, rows, TRAINOPS_SETTINGS_GIVEN, {});
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> collect_gradient_sums_op(const Tensor& dy,
-                                                                            const Tensor& x,
-                                                                            const Optional& gate,
-                                                                            const Tensor& moments,
-                                                                            TRAINOPS_SETTINGS) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> collect_gradient_sums_op(
+    const Tensor& dy, const Tensor& x, const Optional& mask, const Optional& gate,
+    const Tensor& moments, TRAINOPS_SETTINGS) {
   const Collected c =
-      Stages(x).collect_gradient_sums(dy, {}, unwrap(gate), moments, TRAINOPS_SETTINGS_GIVEN);
+      Stages(x, unwrap(mask))
+          .collect_gradient_sums(dy, {}, unwrap(gate), moments, TRAINOPS_SETTINGS_GIVEN);
   return {c.sums, c.dweight, c.dbias, c.dslopes, c.g};
 }
 
-Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Tensor& moments,
-                         const Tensor& sums, TRAINOPS_SETTINGS) {
-  return Stages(x).input_gradient(dy, moments, sums, TRAINOPS_SETTINGS_GIVEN);
+Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Optional& mask,
+                         const Tensor& moments, const Tensor& sums, TRAINOPS_SETTINGS) {
+  return Stages(x, unwrap(mask)).input_gradient(dy, moments, sums, TRAINOPS_SETTINGS_GIVEN);
 }
 
 }  // namespace
@@ -265,6 +263,11 @@ TORCH_LIBRARY_IMPL(_trainops_passes, CUDA, m) {
 
 TORCH_LIBRARY(_trainops_batchnorm, m) {
   m.def("open_exchange", &Exchange::open);
+  m.def("label_exchange", [](int64_t handle, double tag, const std::string& mismatch) {
+    return Exchange::with_label(handle, tag, mismatch.c_str());
+  });
+  m.def("close_exchange", [](int64_t handle) { Exchange::from_handle(handle)->close(); });
+  m.def("waited", [](int64_t handle) { return Exchange::from_handle(handle)->waited(); });
   m.def("sync_bn", &sync_bn);
   m.def("begin", &begin);
   m.def("finish", &finish);

@@ -22,6 +22,16 @@ struct Problem {
   bool aligned;  // every tensor starts on a multiple of 16 bytes
   int multiprocessors;
   cudaStream_t stream;
+  // (outer, inner), and false at padding; may be null. It needs a linear activation, and no
+  // residual or pool.
+  const bool* mask = nullptr;
+};
+
+// Tells a layer from others: see batchnorm/paths/_labels.py. A rank's count carries the tag as its
+// fraction. `mismatch` is the text of the assertion, in memory that the GPU can read.
+struct Label {
+  double tag = 0;
+  const char* mismatch = nullptr;
 };
 
 // One value a channel, in any floating type. May be absent.
@@ -64,13 +74,13 @@ struct Workspace {
 };
 
 void collect_moments(const Problem& problem, const Activation& activation, const void* x,
-                     Workspace workspace, double* moments);
+                     Workspace workspace, double tag, double* moments);
 
 // Beyond this many ranks, merging in a kernel of its own beats merging in every block of transform.
 constexpr int kMostRanksMergedInline = 16;
 // Also updates `running`, and signs the receipt if there is one.
 void merge_moments(const double* rows, int ranks, int64_t channels, const Running& running,
-                   double* moments, int* receipt, cudaStream_t stream);
+                   const Label& label, double* moments, int* receipt, cudaStream_t stream);
 
 // What is added to the normalised x. With `moments`, it is another layer's input, to be normalised
 // on the way; that needs a linear activation.
@@ -89,6 +99,7 @@ struct TransformData {
   void* y;
   double* moments;  // receives the moments that were used
   int* receipt;     // if given, set to 1, to tell the host that the exchange is over
+  Label label;
 };
 void transform(const Problem& problem, const Layer& layer, const TransformData& data);
 

@@ -3,8 +3,10 @@
 #include <ATen/native/Pool.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
+#include <numeric>
 
 namespace trainops::batchnorm {
 namespace {
@@ -54,8 +56,8 @@ Tensor Launcher::share_moments(const Tensor& rows, const Buffers& buffers, Excha
   const Running running = running_of(buffers, rows, batches_before);
   if (exchange) exchange->all_gather(doubles(rows), row_length(), stream_);
   with_receipt(exchange, [&](int* receipt) {
-    merge_moments(doubles(rows), rows.size(0), channels_, running, doubles(moments), receipt,
-                  stream_);
+    merge_moments(doubles(rows), rows.size(0), channels_, running, label_, doubles(moments),
+                  receipt, stream_);
     C10_CUDA_KERNEL_LAUNCH_CHECK();
   });
   return moments;
@@ -77,13 +79,30 @@ Stages::Stages(const Tensor& x, const Pool& pool, const Winners& winners)
   }
 }
 
+Stages::Stages(const Tensor& x, const Tensor& mask) : Stages(x) {
+  if (!mask.defined()) return;
+  check_device(mask, x, "mask");
+  // Its dimensions go in the order that those of x have in memory.
+  std::vector<int64_t> order(x.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t a, int64_t b) { return x_.stride(a) > x_.stride(b); });
+  mask_ = mask.unsqueeze(1).permute(order).contiguous();
+}
+
 Problem Stages::problem_of(const Tensor& dense, std::initializer_list<const void*> others) const {
   uintptr_t addresses = uintptr_t(dense.data_ptr());
   for (const void* other : others) addresses |= uintptr_t(other);
   const int64_t size = dense.numel(), channels = dense.size(1);
   const int64_t inner = size == 0 ? 1 : channels == 1 ? size : dense.stride(1);
-  return {size / (channels * inner), channels,         inner,  dtype_of(dense),
-          addresses % 16 == 0,       multiprocessors_, stream_};
+  return {size / (channels * inner),
+          channels,
+          inner,
+          dtype_of(dense),
+          addresses % 16 == 0,
+          multiprocessors_,
+          stream_,
+          mask_.defined() ? mask_.const_data_ptr<bool>() : nullptr};
 }
 
 // A kernel that follows a pool's windows can take vectors only across channels.
@@ -147,9 +166,9 @@ Workspace Stages::workspace() {
 }
 
 Tensor Stages::collect_moments(const Activation& activation, const Exchange* exchange) {
-  Tensor rows = allocate({exchange ? exchange->size : 1, row_length()}, at::kDouble, x_);
-  batchnorm::collect_moments(problem_of(x_), activation, x_.data_ptr(), workspace(),
-                             doubles(rows) + (exchange ? exchange->rank : 0) * row_length());
+  Tensor rows = allocate_rows(exchange, x_);
+  batchnorm::collect_moments(problem_of(x_), activation, x_.data_ptr(), workspace(), label_.tag,
+                             own_row(rows, exchange));
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return rows;
 }
@@ -166,7 +185,7 @@ std::tuple<Tensor, Tensor> Stages::transform(const Addend& addend, Tensor rows,
   Tensor y = allocate_like(source()), moments = allocate({row_length()}, at::kDouble, x_);
   batchnorm::transform(problem_of(source(), {pointer(residual)}), layer_of(settings, x_, channels_),
                        {source().data_ptr(), residual_of(addend, residual), doubles(rows), ranks,
-                        running, y.data_ptr(), doubles(moments), receipt});
+                        running, y.data_ptr(), doubles(moments), receipt, label_});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return {std::move(y), std::move(moments)};
 }

@@ -24,6 +24,8 @@ class Stages : public Launcher {
  public:
   // With a pool, y and dy are pooled, and there is no residual. Backward brings forward's winners.
   explicit Stages(const Tensor& x, const Pool& pool = {}, const Winners& winners = {});
+  // The mask has the shape of x without its channels, or is undefined.
+  Stages(const Tensor& x, const Tensor& mask);
   const Winners& winners() const { return winners_; }
 
   // A row for each rank, of which this rank's is filled.
@@ -58,7 +60,7 @@ class Stages : public Launcher {
   const at::MemoryFormat pool_format_;
   const Tensor x_;
   Winners winners_;
-  Tensor captured_partials_;
+  Tensor mask_, captured_partials_;
 };
 
 }  // namespace trainops::batchnorm

@@ -44,6 +44,8 @@ struct Tiling {
   // From this position in a plane, a step crosses one more plane's end and goes further.
   int64_t wrap_position, wrap_offset;
 
+  const bool* mask;
+
   dim3 grid() const { return dim3(unsigned(tiles) * splits); }
 };
 
@@ -91,6 +93,7 @@ inline Tiling plan(const Problem& p, const Policy& policy) {
   t.step_offset = stride / t.plane_vectors * t.pitch + t.step_position * t.width;
   t.wrap_position = t.plane_vectors - t.step_position;
   t.wrap_offset = t.step_offset + t.pitch - p.inner;
+  t.mask = p.mask;
   t.last_offset = (p.outer - 1) * t.pitch + (t.plane_vectors - 1) * t.width;
   return t;
 }
@@ -198,6 +201,26 @@ struct Fetched {
       return widen(vector.lane[lane]);
     }
   }
+};
+
+// Which lanes of the vector at `offset` are not padding. A vector stays within one outer row.
+template <bool kMasked, int V>
+struct Real {
+  unsigned bits = 0;
+
+  __device__ Real(const Tiling& t, int64_t offset) {
+    if constexpr (kMasked) {
+      const bool* plane = t.mask + offset / t.pitch * t.inner;
+      int64_t within = t.inner == 1 ? 0 : offset % t.inner;
+#pragma unroll
+      for (int lane = 0; lane < V; ++lane) {
+        bits |= unsigned(plane[within]) << lane;
+        if (++within == t.inner) within = 0;
+      }
+    }
+  }
+
+  __device__ bool operator[](int lane) const { return !kMasked || bits >> lane & 1; }
 };
 
 template <typename T, int V>

@@ -109,10 +109,10 @@ def _pools() -> weakref.WeakSet[Pool]:
     """NCCL does not let go of a communicator while a graph that uses it lives: it would hang."""
     pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
-    def release_all() -> None:
+    def release_all(_: object = None) -> None:
         for pool in list(pools):
             pool.release()
 
-    private.before_group_shutdown(release_all)
+    private.before_group_ends(release_all, ["shutdown"])
     atexit.register(release_all)
     return pools

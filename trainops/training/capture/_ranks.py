@@ -1,8 +1,5 @@
 """Keeps the ranks in step: NCCL wants all to capture together, and to replay the same capture."""
 
-import os
-import sys
-import threading
 import time
 import weakref
 from collections import deque
@@ -15,20 +12,23 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ...runtime import _torch_private as private
+from ...runtime._watchdog import watch
 
 
 class Ranks:
     """An exchange between the hosts, over gloo, so that none waits for its GPU."""
 
-    def __init__(self, group: ProcessGroup, seconds: float) -> None:
-        self._rank, self._size, self._seconds = group.rank(), group.size(), seconds
+    def __init__(self, group: ProcessGroup, used: list[ProcessGroup], device: torch.device) -> None:
+        self._rank, self._size = group.rank(), group.size()
+        seconds = min(private.timeout_of(each, device) for each in used)
         self._members = dist.get_process_group_ranks(group)
         store = dist.PrefixStore("trainops/capture", group.get_group_store())
         self._gloo: Any = dist.ProcessGroupGloo(
             store, self._rank, self._size, timedelta(seconds=seconds)
         )
         self._pending: deque[torch.cuda.Event] = deque()
-        self._watchdog: threading.Thread | None = None
+        self._since = time.monotonic()
+        self._is_watched = watch(used, device, self._waited, "a replayed graph")
 
     def gather(self, own: int) -> dict[int, int]:
         """Each rank's number, in log2(ranks) rounds. gloo's own all-gather takes one a rank."""
@@ -51,26 +51,15 @@ class Ranks:
 
     def await_replay(self) -> None:
         """No other watchdog sees a collective in a graph."""
-        self._pending.append(torch.cuda.current_stream().record_event())
-        if self._watchdog is None:
-            self._watchdog = threading.Thread(target=self._watch, daemon=True)
-            self._watchdog.start()
+        if self._is_watched:
+            self._pending.append(torch.cuda.current_stream().record_event())
 
-    def _watch(self) -> None:
-        since = time.monotonic()
-        while time.monotonic() - since < self._seconds:
-            time.sleep(0.25)
-            while self._pending and self._pending[0].query():
-                self._pending.popleft()
-                since = time.monotonic()
-            since = since if self._pending else time.monotonic()
-        print(
-            f"trainops: rank {self._members[self._rank]} waited over {self._seconds:.0f} s (the "
-            "process group's timeout) for a replayed graph. Another rank has died.",
-            file=sys.stderr,
-            flush=True,
-        )
-        os.abort()  # the main thread is blocked inside CUDA, where no exception reaches it
+    def _waited(self) -> float:
+        while self._pending and self._pending[0].query():
+            self._pending.popleft()
+            self._since = time.monotonic()
+        self._since = self._since if self._pending else time.monotonic()
+        return time.monotonic() - self._since
 
 
 _connected: weakref.WeakKeyDictionary[ProcessGroup, Ranks] = weakref.WeakKeyDictionary()
@@ -87,6 +76,5 @@ def ranks_of(groups: Sequence[ProcessGroup], device: torch.device) -> Ranks | No
         assert dist.group.WORLD is not None
         widest = dist.group.WORLD
     if widest not in _connected:
-        seconds = min(private.timeout_of(group, device) for group in shared)
-        _connected[widest] = Ranks(widest, seconds)
+        _connected[widest] = Ranks(widest, shared, device)
     return _connected[widest]

@@ -12,11 +12,6 @@ class WithOtherDefaults(nn.BatchNorm2d):
         super().__init__(channels, eps=1e-2, momentum=None)
 
 
-class Doubling(nn.BatchNorm2d):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize(
     ("make", "shape"),
@@ -51,20 +46,6 @@ def test_keeps_parameters_hooks_mode_and_sharing():
         a is b for a, b in zip(tensors, model[0].state_dict(keep_vars=True).values(), strict=True)
     )
     assert not model[0].weight.requires_grad and fused_layers(model) == {}
-
-
-@pytest.mark.parametrize(
-    ("layer", "message"),
-    [
-        (Doubling(3), "'1': Doubling has its own forward"),
-        (nn.LazyBatchNorm2d(), "one forward pass"),
-    ],
-)
-def test_refuses_by_name_and_changes_nothing(layer, message):
-    model = nn.Sequential(nn.BatchNorm2d(3), layer)
-    with pytest.raises(TypeError, match=message):
-        convert_sync_batchnorm(model)
-    assert type(model[0]) is nn.BatchNorm2d
 
 
 @pytest.mark.parametrize("mode", ["train", "eval", "global"])

@@ -1,6 +1,8 @@
 """torch.compile, torch.export, torch.fx and CUDA graphs."""
 
 import copy
+import io
+from functools import partial
 
 import pytest
 import torch
@@ -59,6 +61,7 @@ def test_compiled_model_equals_plain_torch(device):
         compiled(torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64).requires_grad_())
     calls = [event for event in profiler.events() if event.name == "_trainops_passes::forward"]
     assert sum(bool(call.input_shapes[1]) for call in calls) == 2  # those with a residual
+    assert sum(event.name.endswith("::is_first_run") for event in profiler.events()) == 1
 
 
 @pytest.mark.slow
@@ -82,6 +85,16 @@ def test_compiled_checkpoint_updates_once():
     assert_same_step(model, plain, torch.randn(3, 4, 5, 5), run)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
+def test_a_checkpoint_around_a_compiled_model_updates_once(device, reentrant):
+    model, plain = with_reference(nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(2))), device)
+    compiled = torch.compile(convert_sync_batchnorm(model), fullgraph=True, backend="aot_eager")
+    assert_same_step(
+        model, plain, torch.randn(5, 3), partial(checkpoint, compiled, use_reentrant=reentrant)
+    )
+
+
 def _compiled_on_ranks(device):
     case = Case((5, 8, 3), batches=(2, 3), activation="relu", residual=True, momentum=None)
     for group in None, dist.group.WORLD:
@@ -100,6 +113,8 @@ def test_export(device, training):
     batch = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model.train(training), (x,), dynamic_shapes=(batch,))
     assert ("trainops" in program.graph_module.code) == training
+    torch.export.save(program, file := io.BytesIO())
+    program = torch.export.load(io.BytesIO(file.getvalue()))
     assert_same_step(program.module(), plain.train(training), torch.cat([x, 2 * x]))
 
 

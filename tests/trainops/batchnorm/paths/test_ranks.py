@@ -1,8 +1,12 @@
 import copy
 import io
 import os
+import re
 import time
+from collections import OrderedDict
 from datetime import timedelta
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -169,8 +173,8 @@ class _TwoBranches(nn.Module):
         super().__init__()
         self.left, self.right = SyncBN(3), SyncBN(3)
 
-    def forward(self, x, go_left):
-        return self.left(x) if go_left else self.right(x)
+    def forward(self, x, go_left=True):
+        return (self.left(x) if go_left else self.right(x)).relu()
 
 
 def _different_layers(device):
@@ -186,6 +190,76 @@ def _different_layers(device):
 
 def test_debug_mode_names_the_layers_and_ranks(ranks_on_device, device):
     ranks_on_device(2).run(_different_layers, device)
+
+
+def _part_ways(device, fuse):
+    model, x = _TwoBranches().to(device), torch.randn(4, 3, device=device)
+    convert_sync_batchnorm(model, fuse=fuse)(x, dist.get_rank() == 0).tolist()
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_different_layers_are_named_by_default(ranks_on_device, device, fuse, capfd):
+    if device == "cpu":
+        ranks_on_device(2).run(_expect_both_names, fuse)
+        return
+    with pytest.raises(RankError):
+        Ranks(2, "nccl").run(_part_ways, device, fuse)
+    assert re.search("this rank is in SyncBN layer '(left|right)'", capfd.readouterr().err)
+
+
+def _expect_both_names(fuse):
+    with pytest.raises(RuntimeError, match="rank 0 is in 'left'; rank 1 is in 'right'"):
+        _part_ways("cpu", fuse)
+
+
+def _same_layer_in_other_surroundings(device):
+    rank, x = dist.get_rank(), torch.randn(2, 4, 3, device=device)
+    expected = nn.functional.batch_norm(x.flatten(0, 1).double(), None, None, training=True)
+
+    def named(name, part):
+        return nn.Sequential(OrderedDict({name: part}))
+
+    def check_model(model):
+        assert_near(model.to(device)(x[rank]), expected.chunk(2)[rank])
+
+    check_model(named("module", named("bn", SyncBN(3))) if rank else named("bn", SyncBN(3)))
+    check_model(named("bn", SyncBN(3)) if rank else SyncBN(3))
+    with mock.patch.dict(os.environ, TRAINOPS_CHECK_LAYERS="0"):
+        check_model(named(f"rank{rank}", SyncBN(3)))
+
+
+def test_wrappers_and_bare_layers_raise_no_false_alarm(ranks_on_device, device):
+    ranks_on_device(2).run(_same_layer_in_other_surroundings, device)
+
+
+def _after_the_groups_end(end):
+    group = dist.new_group()
+    layer, x = SyncBN(3, process_group=group).cuda(), torch.randn(4, 3, device="cuda")
+    runs = layer, torch.compile(layer, fullgraph=True, backend="aot_eager")
+    outputs = [run(x) for run in runs]
+    torch.cuda.synchronize()
+    group.abort() if end == "abort" else dist.destroy_process_group(group)
+    for run, y in zip(runs, outputs, strict=True):
+        for attempt in partial(run, x), y.sum().backward:
+            with pytest.raises(RuntimeError, match="destroyed"):
+                attempt()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("end", ["abort", "destroy"])
+def test_a_freed_communicator_is_never_used(ranks, end):
+    ranks(2, "nccl").run(_after_the_groups_end, end)
+
+
+def _on_nccl2():
+    with pytest.warns(RuntimeWarning, match="nccl2"):
+        check(Case((5, 8, 3), batches=(2, 3)), "cuda", dist.new_group(backend="nccl2"))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not hasattr(dist, "ProcessGroupNCCL2"), reason="needs torch 2.14")
+def test_the_nccl2_backend(ranks):
+    ranks(2, "nccl").run(_on_nccl2)
 
 
 def _lose_a_rank(device):

@@ -73,8 +73,8 @@ def test_merges_many_ranks(ranks):
     assert _extension.available("batchnorm")
     kernels = torch.ops._trainops_batchnorm
     parts = [torch.randn(rank % 5, 37, 3, device="cuda") + rank for rank in range(1, ranks + 1)]
-    rows = torch.stack([kernels.collect_moments(part) for part in parts])
-    y, _ = kernels.transform(parts[0], None, rows, None, None, 1e-5, *Activation())
+    rows = torch.stack([kernels.collect_moments(part, None) for part in parts])
+    y, _ = kernels.transform(parts[0], None, None, rows, None, None, 1e-5, *Activation())
     expected = nn.functional.batch_norm(torch.cat(parts).double(), None, None, training=True)
     assert_near(y, expected[:1])
 

@@ -1,0 +1,85 @@
+"""Splits the default process group by a `group_size`, once for all layers."""
+
+import os
+import socket
+import warnings
+from datetime import timedelta
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from . import _torch_private as private
+
+GroupSize = int | Literal["node", "world"]
+
+# For each size: the default group that was split, and this rank's part of it.
+_parts: dict[GroupSize, tuple[ProcessGroup, ProcessGroup | None]] = {}
+
+
+def check_size(size: GroupSize) -> None:
+    if size not in ("node", "world") and (type(size) is not int or size < 1):
+        raise ValueError(f"group_size must be a number of ranks, 'node' or 'world', not {size!r}.")
+
+
+def own_subgroup(size: GroupSize) -> ProcessGroup | None:
+    """None if this rank is alone. All ranks make their first call together."""
+    return _parts[size][1] if _is_split(size) else None
+
+
+@torch.compiler.assume_constant_result
+def _is_split(size: GroupSize) -> bool:
+    world = dist.group.WORLD
+    if world is not None and (size not in _parts or _parts[size][0] is not world):
+        _parts[size] = world, _split(world, size)
+    return world is not None
+
+
+def _split(world: ProcessGroup, size: GroupSize) -> ProcessGroup | None:
+    members = _members(world, size)
+    if len(members) == world.size():
+        return None
+    if len(members) == 1 and size != "world":
+        return world
+    if "nccl" in dist.get_backend_config(world):
+        require_launch_order(is_optional=size != "world")
+    timeout = timedelta(seconds=private.timeout_of(world))
+    return dist.new_subgroups_by_enumeration(members, timeout)[0]  # type: ignore[return-value]
+
+
+def _members(world: ProcessGroup, size: GroupSize) -> list[list[int]]:
+    ranks = list(range(world.size()))
+    if size == "node":
+        nodes = _node_of_each_rank(world)
+        return [[rank for rank in ranks if nodes[rank] == node] for node in dict.fromkeys(nodes)]
+    if size == "world" or size >= len(ranks):
+        return [ranks]
+    if len(ranks) % size:
+        raise ValueError(
+            f"group_size={size} does not divide the {len(ranks)} ranks. Choose one that does, or "
+            "'node'."
+        )
+    return [ranks[first : first + size] for first in range(0, len(ranks), size)]
+
+
+def _node_of_each_rank(world: ProcessGroup) -> list[bytes]:
+    """Through the store, since NCCL would need the rank's device to be set already."""
+    local = os.environ.get("LOCAL_RANK")  # containers may share a host name, or a host
+    node = socket.gethostname() if local is None else str(world.rank() - int(local))
+    store = world.get_group_store()
+    store.set(f"trainops/node/{world.rank()}", node)
+    return store.multi_get([f"trainops/node/{rank}" for rank in range(world.size())])
+
+
+def require_launch_order(is_optional: bool) -> None:
+    """Two communicators that run at once can deadlock, unless NCCL orders their launches."""
+    if os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1" and torch.cuda.nccl.version() >= (2, 26):
+        return
+    message = (
+        "with this group_size, SyncBN has an NCCL communicator beside DDP's, and the two can "
+        "deadlock. Start the job with NCCL_LAUNCH_ORDER_IMPLICIT=1, on NCCL 2.26 or later."
+    )
+    if not is_optional:
+        raise RuntimeError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
