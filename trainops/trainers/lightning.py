@@ -1,21 +1,38 @@
-"""`Trainer(strategy=ShardedHeadStrategy())`, in place of "ddp"."""
+"""Lightning's `Trainer(plugins=SyncBNPlugin(), strategy=ShardedHeadStrategy())`."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
+from ..batchnorm import convert_sync_batchnorm, revert_sync_batchnorm
 from ..head.shards._holders import splits_of
 from ..training._clipping import clip_parameters
 from ..training._optimizers import parameters_of
 from ..training._whole import own_optimizer_state, whole_states
 from ._adopt import adopt
 
-__all__ = ["ShardedHeadStrategy"]
+__all__ = ["ShardedHeadStrategy", "SyncBNPlugin"]
+
+
+class SyncBNPlugin(LayerSync):
+    """In place of `sync_batchnorm=True`. Takes the keywords of `convert_sync_batchnorm`."""
+
+    def __init__(self, **options: Any) -> None:
+        inspect.signature(convert_sync_batchnorm).bind(None, **options)  # before the ranks start
+        self._options = options
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model, **self._options)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return revert_sync_batchnorm(model)
 
 
 class ShardedHeadStrategy(DDPStrategy):

@@ -16,12 +16,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 import trainops
 import trainops.trainers.accelerate
 import trainops.trainers.lightning
 import trainops.trainers.transformers
+from tests.trainops.trainers.networks import NETWORKS, PICTURES, pictures
 from tests.trainops.trainers.task import BATCH, CLIP, Model, make_optimizer, samples
 
 MANUAL = Path(__file__).parents[3] / "docs" / "trainers.md"
@@ -135,6 +136,47 @@ def train_unaided(trainer, folder, size, *_):
             else:
                 trainops.trainers.accelerate.accelerate.utils.save(model.state_dict(), folder / "a")
     dist.barrier()
+
+
+def recipe(trainer, folder, size, device, _):
+    """The manual's, as torchrun would start it."""
+    os.environ.update(
+        LOCAL_RANK=os.environ["RANK"],
+        LOCAL_WORLD_SIZE=str(size),
+        GROUP_RANK="0",
+        TORCHELASTIC_RUN_ID="recipe",
+        CUDA_VISIBLE_DEVICES="",
+    )
+    os.chdir(folder)
+    dataset, batch = pictures(), PICTURES // size
+    sampler = DistributedSampler(dataset) if trainer == "norm_layer" else None
+    names = {
+        "make_model": NETWORKS[trainer],
+        "dataset": dataset,
+        "loader": DataLoader(dataset, batch, sampler=sampler),
+        "example": default_collate(dataset)["pixel_values"],
+        "device": device,
+    }
+    if trainer == "hugging_face":
+        names["arguments"] = transformers.TrainingArguments(
+            use_cpu=True,
+            ddp_backend="gloo",
+            per_device_train_batch_size=batch,
+            optim="sgd",
+            learning_rate=0.1,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            average_tokens_across_devices=False,  # it would multiply this model's loss by the ranks
+            save_strategy="no",
+            report_to="none",
+        )
+    torch.manual_seed(0)
+    exec(
+        re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[[*NETWORKS].index(trainer)],
+        names,
+    )
+    if dist.get_rank() == 0:
+        assert names["report"].parity.passed and not names["report"].folding.kept
 
 
 def _rank(rank, store, function, trainer, folder, size, device, *arguments):

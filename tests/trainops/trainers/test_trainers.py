@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from tests.trainops.loss.reference import relative_error
+from tests.trainops.trainers.networks import NETWORKS, pictures
 from tests.trainops.trainers.task import CLIP, Model, make_backbone, make_optimizer, samples
 
 pytestmark = pytest.mark.slow
@@ -85,3 +86,31 @@ def test_mixed_precision(launch, trainer, device, tmp_path):
 @pytest.mark.parametrize("trainer", WEIGHTS)
 def test_without_the_integration_it_stops_by_name(launch, trainer, tmp_path):
     launch("train_unaided", trainer, tmp_path, 2, "cpu")
+
+
+@pytest.mark.parametrize("trainer", NETWORKS)
+def test_a_syncbn_recipe_exports_what_one_process_trains(launch, trainer, tmp_path):
+    import onnxruntime
+
+    launch("recipe", trainer, tmp_path, 2, "cpu")
+    model, batch = NETWORKS[trainer]().double(), default_collate(pictures())
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.1), batch["pixel_values"]
+
+    def logits():
+        return getattr(output := model(x.double()), "logits", output)
+
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.cross_entropy(logits(), batch["labels"]).backward()
+        optimizer.step()
+    model.eval()
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", None, ["CPUExecutionProvider"])
+    (exported,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert relative_error(torch.from_numpy(exported), logits()) < 1e-4
+
+
+def test_the_plugin_refuses_an_unknown_option_at_once():
+    from trainops.trainers.lightning import SyncBNPlugin
+
+    with pytest.raises(TypeError, match="fused"):
+        SyncBNPlugin(fused=True)
