@@ -6,6 +6,7 @@ from ._build import build
 from ._doctor import doctor
 from ._export import export
 from ._fold import fold
+from ._groups import with_groups
 from ._profile import profile
 from ._quantize import quantize
 from ._verify import verify
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (export, fold, quantize, build, verify, profile, doctor):
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 def main() -> None:

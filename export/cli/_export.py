@@ -5,21 +5,18 @@ from typer import Option
 
 from ..report import ExportReport, ParityError
 from . import _options as options
-from ._build import Batch, Edition, Ranges, Tf32, TimingCache, Turing, Workspace, engine_options
+from ._build import EngineOptions
+from ._data import InputOptions
+from ._model import ModelOptions
 from ._quantize import FloatPrecision, MaxDrop, Target
 from ._shell import run
 
 
 def export(
-    model: options.ModelSpec,
+    model: ModelOptions,
     output: options.Output,
-    shapes: options.Shapes = None,
-    weights: options.Weights = None,
-    arguments: options.FactoryArguments = None,
-    ema: options.Ema = False,
-    weights_key: options.WeightsKey = None,
-    allow_pickle: options.AllowPickle = False,
-    skip_keys: options.SkipKeys = None,
+    inputs: InputOptions,
+    building: EngineOptions,
     batch_norm: Annotated[
         Literal["fold", "keep", "plugin"], Option(help="What becomes of batch norms.")
     ] = "fold",
@@ -42,24 +39,12 @@ def export(
     opset: Annotated[
         int | None, Option(help="18 by default, 19 for int8 and fp8, and 22 for bf16.")
     ] = None,
-    data: options.Data = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    resize: options.Resize = None,
-    interpolation: options.Interpolation = None,
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
     engine: Annotated[
         Path | None, Option(metavar="FILE", help="Also build a TensorRT engine.")
     ] = None,
-    batch: Batch = None,
-    ranges: Ranges = None,
-    tf32: Tf32 = False,
-    workspace: Workspace = None,
-    timing_cache: TimingCache = None,
-    tensorrt: Edition = None,
-    turing: Turing = False,
     triton: options.Triton = None,
 ) -> None:
     """Write a model to ONNX with its batch norms folded, and verify it."""
@@ -68,14 +53,10 @@ def export(
         from ..commands import _export
         from ..engine._build import check_engine_options
 
-        flags = engine_options(batch, ranges, tf32, workspace, timing_cache, tensorrt, turing)
-        example = options.shapes_from(shapes)
-        samples = options.data_from(data, mean, std, resize, interpolation)
+        flags, example, samples = building.given(), inputs.specs(), inputs.real()
         if engine is not None:
             check_engine_options(**flags)
-        module, notes = options.model_from(
-            model, arguments, weights, ema, weights_key, allow_pickle, skip_keys
-        )
+        module, notes = model.load()
         try:
             report = _export.export(
                 module,
@@ -104,10 +85,5 @@ def export(
         report.notes[:0] = notes
         return report
 
-    inputs = [*options.model_files(model), *(weights or ()), data]
-    run(
-        job,
-        reports,
-        inputs=inputs,
-        outputs=[output, engine, options.record_of(engine), timing_cache],
-    )
+    outputs = [output, engine, options.record_of(engine), building.timing_cache]
+    run(job, reports, inputs=[*model.files(), inputs.data], outputs=outputs)

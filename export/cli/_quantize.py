@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from ..report import QuantizeReport
 from . import _options as options
+from ._data import DataOptions
 from ._shell import run
 
 Target = Annotated[
@@ -24,11 +25,7 @@ MaxDrop = Annotated[
 def quantize(
     source: Annotated[Path, Argument(metavar="IN.onnx", help="An fp32 file from any framework.")],
     output: options.Output,
-    data: options.Data = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    resize: options.Resize = None,
-    interpolation: options.Interpolation = None,
+    inputs: DataOptions,
     precision: Annotated[Literal["int8", "fp8"], Option(help="fp8 needs Ada or later.")] = "int8",
     target: Target = None,
     float_precision: FloatPrecision = None,
@@ -42,7 +39,7 @@ def quantize(
     def job() -> QuantizeReport:
         from ..commands import _quantize
 
-        samples = options.data_from(data, mean, std, resize, interpolation)
+        samples = inputs.real()
         _quantize.check_real(samples)
         assert samples is not None
         return _quantize.quantize(
@@ -57,5 +54,5 @@ def quantize(
             check=check,
         )
 
-    replaced = source.resolve() == output.resolve()
-    run(job, reports, inputs=[data, None if replaced else source], outputs=[output])
+    sources = [inputs.data, options.unless_replaced(source, output)]
+    run(job, reports, inputs=sources, outputs=[output])
