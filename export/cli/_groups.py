@@ -8,7 +8,8 @@ from typing import Any
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    groups, flat = {}, []
+    groups = {}
+    flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
         if is_dataclass(group := parameter.annotation) and isinstance(group, type):
             groups[name] = group

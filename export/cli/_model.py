@@ -69,7 +69,7 @@ class ModelOptions:
             torch.manual_seed(0)  # export and verify must build the same model
             arguments = dict(map(_argument, self.arguments or ()))
             consent: dict[str, Any] = {"allow_pickle": self.allow_pickle}
-            choice = consent | {"ema": self.ema, "key": self.weights_key}
+            choice: dict[str, Any] = consent | {"ema": self.ema, "key": self.weights_key}
             if not self.weights:
                 return load_model(spec, arguments, **choice), []
             model = load_model(spec, arguments, pretrained=False, **consent)

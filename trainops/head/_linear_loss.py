@@ -102,9 +102,11 @@ class LinearLoss(torch.autograd.Function):
         factors = joined, weight, bias, *step.product_options()
         labels = step.each_label(step.columns), step.row_weight
         rest = (*labels, terms, cells, upstream, divisor, needs)
+        arguments: tuple[Any, ...]
         if ctx.in_epilogue:
-            arguments: Any = joined, weight, bias, *step.epilogue_options()
-            needed = epilogue.epilogue_gradients(*arguments, kept, terms, upstream, divisor, needs)
+            product = joined, weight, bias, *step.epilogue_options()
+            arguments = *product, kept, terms, upstream, divisor, needs
+            needed = epilogue.epilogue_gradients(*arguments)
         elif saved:
             arguments = *factors, step.workspace_bytes, saved[0], *rest
             needed = _passes.head_gradients(*arguments)
