@@ -1,12 +1,8 @@
 """The loss curve of a converted, fused model beside plain batch norm, on real data."""
 
 import copy
-import gzip
-import os
 from collections import defaultdict
-from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,21 +10,16 @@ from torchvision.models.resnet import Bottleneck, ResNet
 
 from trainops import capture_step, convert_sync_batchnorm, folded_layers
 
+from . import fashion
 from .measure import nccl_group
 from .table import Table
 
 SEEDS, EPOCHS, BATCH = 3, 4, 250
-FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
 def load(part: str) -> tuple[Tensor, Tensor]:
-    def values(name: str, header: int) -> Tensor:
-        if not (path := FOLDER / f"{part}-{name}-ubyte.gz").exists():
-            raise SystemExit(f"No {path}. Install dataset-fashion-mnist, or set FASHION_MNIST.")
-        return torch.tensor(np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8)[header:])
-
-    images = values("images-idx3", 16).cuda().view(-1, 1, 28, 28) / 127.5 - 1
-    return F.interpolate(images, 56, mode="bilinear"), values("labels-idx1", 8).cuda().long()
+    images, labels = (x.cuda() for x in fashion.load(part))
+    return F.interpolate(images / 127.5 - 1, 56, mode="bilinear"), labels
 
 
 def train(model: nn.Module, data: list[tuple[Tensor, Tensor]]) -> list[float]:

@@ -1,7 +1,7 @@
 """INT8 beside onnxruntime.quantization and, if `nvidia-modelopt[onnx]` is installed, ModelOpt.
 
 TRAINOPS_PHOTOS names a folder of ImageNet photographs, each named by its class: 007.jpg.
-TRAINOPS_FASHION names the folder of Fashion-MNIST's four .gz files. Either may be left out.
+The other models need Debian's `dataset-fashion-mnist`, or its files in $FASHION_MNIST.
 TRAINOPS_BENCHMARK_CACHE keeps trained weights, the peers' files and finished rows between runs.
 """
 
@@ -10,59 +10,29 @@ import json
 import os
 import tempfile
 import time
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
-import timm
 import torch
-from PIL import Image
 
 import trainops_export
-from benchmarks import fashion
 from benchmarks.folding import latencies, seconds
 from benchmarks.int8_peers import peers
+from benchmarks.int8_tasks import (
+    CALIBRATION,
+    JUDGED_FASHION,
+    PRETRAINED,
+    TRAINED,
+    Task,
+    photographs,
+    task_of,
+)
 from benchmarks.table import Table
 
-PRETRAINED = ("resnet18.a1_in1k", "resnet50.a1_in1k")
-TRAINED = ("mobilenetv3_large_100", "efficientnet_b0", "repvgg_a0")
-CALIBRATION, JUDGED_FASHION = 64, 5000
 Rows = list[list[dict[str, Any]]]  # for each table
-
-
-@dataclass
-class Task:
-    name: str
-    model: torch.nn.Module
-    calibration: np.ndarray
-    images: np.ndarray
-    labels: np.ndarray
-
-
-def photographs(name: str) -> Task:
-    model = timm.create_model(name, pretrained=True).eval()
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    files = sorted(Path(os.environ["TRAINOPS_PHOTOS"]).glob("*.jpg"))
-    files = [files[index] for index in np.random.default_rng(0).permutation(len(files))]
-    x = np.stack([prepare(Image.open(file).convert("RGB")) for file in files])
-    labels = np.array([int(file.stem) for file in files])
-    return Task(name, model, x[:CALIBRATION], x[CALIBRATION:], labels[CALIBRATION:])
-
-
-def clothes(name: str, cache: Path) -> Task:
-    folder = Path(os.environ["TRAINOPS_FASHION"])
-    x, labels = (
-        part[:JUDGED_FASHION].contiguous().numpy() for part in fashion.load(folder, "t10k")
-    )
-    calibration = fashion.load(folder, "train")[0][: 4 * CALIBRATION].contiguous().numpy()
-    return Task(name, fashion.trained(name, folder, cache), calibration, x, labels)
-
-
-def task_of(name: str, cache: Path) -> Task:
-    return photographs(name) if name in PRETRAINED else clothes(name, cache)
 
 
 def scores(path: Path, images: np.ndarray, integer_kernels: bool = False) -> np.ndarray:
@@ -111,7 +81,7 @@ def engine_bytes(path: Path, folder: Path) -> int:
 def whole_command(task: Task, folder: Path) -> float:
     """Processor seconds from the model and 256 pictures to a verified file."""
     (pictures := folder / "pictures").mkdir()
-    for file in sorted(Path(os.environ["TRAINOPS_PHOTOS"]).glob("*.jpg"))[:256]:
+    for file in photographs()[:256]:
         (pictures / file.name).symlink_to(file.resolve())
     export = partial(trainops_export.export, task.model, None, folder / "whole.onnx")
     return seconds(partial(export, data=pictures, precision="int8"))
@@ -166,7 +136,7 @@ def rows_of(name: str, cache: Path) -> Rows:
 
 def run() -> list[Table]:
     torch.set_num_threads(1)
-    if not {"TRAINOPS_PHOTOS", "TRAINOPS_FASHION"} & os.environ.keys():
+    if "TRAINOPS_PHOTOS" not in os.environ:
         raise SystemExit(__doc__)
     accuracy = Table(
         "INT8: accuracy in percent, and points lost against fp32",
@@ -191,11 +161,7 @@ def run() -> list[Table]:
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(os.environ.get("TRAINOPS_BENCHMARK_CACHE", scratch))
         cache.mkdir(parents=True, exist_ok=True)
-        names = [
-            *PRETRAINED * ("TRAINOPS_PHOTOS" in os.environ),
-            *TRAINED * ("TRAINOPS_FASHION" in os.environ),
-        ]
-        for name in names:
+        for name in PRETRAINED + TRAINED:
             for table, rows in zip((accuracy, costs), rows_of(name, cache), strict=True):
                 table.rows += rows
     return [accuracy, costs]

@@ -4,7 +4,7 @@ Dividing a channel by its range helps the activation's rounding, and harms that 
 take the factor up. So the ranges are raised to the power that gives the least noise after both.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +20,7 @@ from ..passes.quantise._grid import PAIR_LIMIT, Scheme
 from ..passes.quantise._layers import Layer
 from ._observe import Seen
 from ._ranges import span_that_matters
+from ._sums import summands
 
 _POWERS = (0, 0.25, 0.5, 0.75, 1)
 _WIDEST = 256  # a channel that the data left silent may yet speak
@@ -27,12 +28,16 @@ _WORTH_IT, _WORTH_A_NODE = 0.9, 0.5  # of the noise's power
 
 
 def equalise(
-    model: ir.Model, layers: Collection[ir.Node], seen: dict[ir.Value, Seen], scheme: Scheme
+    model: ir.Model,
+    layers: Collection[ir.Node],
+    rounded: Collection[ir.Value],
+    seen: dict[ir.Value, Seen],
+    scheme: Scheme,
 ) -> dict[str, np.ndarray]:
     """Changes the model and `seen`. Returns what each changed value was multiplied by, by name."""
     scales = {}
     for stretch in list(stretches(model)):
-        factors = _best_factors(stretch, layers, seen, scheme)
+        factors = _best_factors(stretch, layers, rounded, seen, scheme)
         if factors is None:
             continue
         for value, divided in divide(stretch, factors).items():
@@ -51,34 +56,59 @@ def equalise(
 
 
 def _best_factors(
-    stretch: Stretch, layers: Collection[ir.Node], seen: Mapping[ir.Value, Seen], scheme: Scheme
+    stretch: Stretch,
+    layers: Collection[ir.Node],
+    rounded: Collection[ir.Value],
+    seen: Mapping[ir.Value, Seen],
+    scheme: Scheme,
 ) -> np.ndarray | None:
     readers = [layer for layer in stretch.readers if layer.node in layers]
     if not readers:
         return None
-    reaches = [seen[layer.input].likely_reach for layer in readers]
-    shares = np.max([reach / (reach.max() or 1) for reach in reaches], axis=0).clip(1 / _WIDEST)
-    candidates = np.stack([shares**power for power in _POWERS])
-    noise = np.sum([_noise(layer, seen[layer.input], candidates, scheme) for layer in readers], 0)
+    # A layer's input holds the noise of its own rounding, and that of its summands'.
+    sources = [
+        [seen[layer.input], *(seen[v] for v in summands(layer.input) if v in rounded and v in seen)]
+        for layer in readers
+    ]
+    candidates = np.stack([shares**power for shares in _shares(sources) for power in _POWERS])
+    pairs = zip(readers, sources, strict=True)
+    noise = np.sum([_noise(layer, parts, candidates, scheme) for layer, parts in pairs], 0)
     enough = _WORTH_A_NODE if stretch.after_smooth else _WORTH_IT
     return candidates[noise.argmin()] if noise.min() < enough * noise[0] else None
 
 
-def _noise(layer: Layer, seen: Seen, candidates: np.ndarray, scheme: Scheme) -> list[float]:
+def _shares(sources: list[list[Seen]]) -> Iterator[np.ndarray]:
+    """How far each channel reaches: in the layers' inputs, and then in their summands too."""
+    for depth in sorted({1, max(map(len, sources))}):
+        relative = [
+            part.likely_reach / (parts[0].likely_reach.max() or 1)
+            for parts in sources
+            for part in parts[:depth]
+        ]
+        shares = np.max(relative, axis=0)
+        yield (shares / (shares.max() or 1)).clip(1 / _WIDEST)
+
+
+def _noise(layer: Layer, parts: list[Seen], candidates: np.ndarray, scheme: Scheme) -> np.ndarray:
     """For each set of factors, the noise in the layer's output over its signal."""
-    matrix, by_group = layer.matrix(), (layer.groups, -1)
+    matrix, by_group, seen = layer.matrix(), (layer.groups, -1), parts[0]
     energy, largest = np.square(matrix).sum(3), np.abs(matrix).max(3)
     variance = seen.rows.var(0).reshape(by_group)
     active = (seen.rows != 0).mean(0).reshape(by_group)
     signal = np.einsum("goi,gi->go", energy, variance)
     signal = signal + 0.01 * signal.mean() + 1e-30  # a silent output counts for little
-    levels = 255 if scheme.for_cpu and seen.low.min() >= 0 else 127
     limit = PAIR_LIMIT / 2 if scheme.limits_pairs(layer.is_depthwise) else scheme.weight_limit
-    found, reach = [], (seen.reach + seen.likely_reach) / 2
+    found, own_steps = [], np.stack([_own_steps(part, scheme) for part in parts])
     for factors in candidates:
-        step, factors = (reach / factors).max() / levels, factors.reshape(by_group)
+        step, factors = np.linalg.norm((own_steps / factors).max(1)), factors.reshape(by_group)
         of_input = step**2 * np.einsum("goi,gi->go", energy, active * factors**2)
         steps = (largest * factors[:, None]).max(2) / limit
         of_weight = steps**2 * matrix.shape[3] * (variance / factors**2).sum(1, keepdims=True)
         found.append(float(((of_input + of_weight) / signal).mean()))
-    return found
+    return np.array(found)
+
+
+def _own_steps(seen: Seen, scheme: Scheme) -> np.ndarray:
+    """The step that each channel would have alone."""
+    levels = 255 if scheme.for_cpu and seen.low.min() >= 0 else 127
+    return (seen.reach + seen.likely_reach) / 2 / levels

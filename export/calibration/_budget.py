@@ -9,16 +9,15 @@ import onnx_ir as ir
 
 from ..core._errors import ExportError
 from ..core._progress import step
-from ..graph._flow import after_selection
 from ..load._inputs import as_feeds
 from ..load._samples import Batch, Samples
 from ..parity._task import unclear_labels
 from ..report import Budget
 from ..runtimes._onnxruntime import run_session, session_of
+from ._harm import Harm, steady_outputs
 from ._quantiser import Quantiser
 
 MOST_CALIBRATION, LEAST_CALIBRATION = 256, 32
-_WORK_FOR_HARM = 2e11  # multiply-adds, over all layers' trials
 
 
 def split_for(samples: Samples, max_drop: float | None) -> tuple[Samples, Samples]:
@@ -42,7 +41,7 @@ def search(
 ) -> tuple[list[ir.Node], Budget, list[str]]:
     """The layers that stay quantised, how the budget fares, and notes."""
     output = _scores_of(quantiser.model)
-    _measure_harm(quantiser, calibration, output)
+    Harm(quantiser, calibration, output).measure_each()
     ranked = sorted(quantiser.layers, key=lambda node: -quantiser.harm[node])
     with step("Running the model on the unseen samples"):
         before = [(_winners(y), y.shape) for y in _outputs(quantiser.model, unseen, output)]
@@ -81,33 +80,16 @@ def search(
 
 
 def _scores_of(model: ir.Model) -> str:
-    picked = after_selection(model)
-    for value in model.graph.outputs:
+    for value in steady_outputs(model):
         is_scores = value.shape is None or (
             len(value.shape) > 1 and 1 not in (value.shape[-1 if len(value.shape) == 3 else 1],)
         )
-        if value.dtype == ir.DataType.FLOAT and is_scores and value.name not in picked:
+        if is_scores:
             return value.name or ""
     raise ExportError(
         "--max-drop needs an output with a score for each of several classes, and the model has "
         "none. Leave it out, and judge the result by the task's own figure."
     )
-
-
-def _measure_harm(quantiser: Quantiser, samples: Samples, output: str) -> None:
-    """How far the output moves when a layer alone is quantised."""
-    layers = quantiser.layers
-    affordable = _WORK_FOR_HARM / (len(layers) * sum(quantiser.costs.values()) or 1)
-    few = samples.split(int(np.clip(affordable, 4, 64)))[0]
-    expected = list(_outputs(quantiser.model, few, output))
-    with step("Measuring each layer's harm") as done:
-        for index, node in enumerate(layers):
-            results = _outputs(quantiser.build([node]), few, output)
-            noise = sum(np.square(a - b).sum() for a, b in zip(results, expected, strict=True))
-            quantiser.harm[node] = math.sqrt(
-                noise / (sum(np.square(y).sum() for y in expected) or 1)
-            )
-            done((index + 1) / len(layers))
 
 
 def _outputs(model: ir.Model, samples: Samples, output: str) -> Iterator[np.ndarray]:

@@ -18,6 +18,9 @@ from ..runtimes._onnxruntime import run_session, session_of, with_outputs
 
 _KEPT_VALUES, _LEAST_ROWS = 2**19, 1024
 _LARGEST_KEPT = 8
+_RARITY = 512
+_LIGHT_TAIL = 0.1  # the index that values with no such tail seem to have
+_MOST_SPREAD, _MOST_HEADROOM = 0.9, 4
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Seen:
     shape: tuple[int, ...]
     count: int  # of values in a channel
     spread: np.ndarray  # from the largest sample down to the eighth, as a share of the largest
+    headroom: float  # how much further than any seen so far an unseen sample may reach
     smoothness: float  # the correlation of neighbouring pixels
 
     @property
@@ -39,16 +43,20 @@ class Seen:
 
     @property
     def likely_reach(self) -> np.ndarray:
-        """With room for unseen samples. A channel that was all but silent may be a usual one."""
+        """With room for unseen samples. A channel that was all but silent may be a usual one.
+
+        The heavier the tails, the likelier it is that a small channel was small by chance.
+        """
         reach = self.reach.astype(np.float64) * (1 + self.spread)
         is_rare = self.spread == 1
         usual = np.median(reach[~is_rare]) if not is_rare.all() else reach.max()
-        return np.where(is_rare, np.maximum(reach, usual), reach)
+        chance = np.where(is_rare, 1, np.median(self.spread))
+        return np.maximum(reach, usual**chance * reach ** (1 - chance))
 
     def divided(self, factors: np.ndarray) -> "Seen":
         return self._changed(lambda x: x / factors.astype(np.float32))
 
-    def clipped(self, least: float, most: float) -> "Seen":
+    def clipped(self, least: float | np.ndarray, most: float) -> "Seen":
         return self._changed(lambda x: x.clip(least, most))
 
     def _changed(self, change: Callable[[np.ndarray], np.ndarray]) -> "Seen":
@@ -95,6 +103,17 @@ def _smoothness(x: torch.Tensor) -> float:
     centred = x[:4] - x[:4].mean([0, *range(2, x.ndim)], keepdim=True)
     found = (centred[..., 1:] * centred[..., :-1]).mean() / centred.square().mean()
     return float(found.nan_to_num(0).clamp(0, 0.95))
+
+
+def _headroom(spread: torch.Tensor, kept: int, samples: int) -> float:
+    """Follows the tail of the samples' largest values out to that of one in `_RARITY`.
+
+    In a power law of index t, the first of k lies exp(t (1 + 1/2 + ... + 1/(k-1))) above the last,
+    and m times the samples reach m^t times as far. Late layers have indices above 0.5.
+    """
+    index = -math.log(1 - min(float(spread.median()), _MOST_SPREAD))
+    index /= sum(1 / rank for rank in range(1, kept)) or 1
+    return min(max(_RARITY / samples, 1) ** max(index - _LIGHT_TAIL, 0), _MOST_HEADROOM)
 
 
 class _Tally:
@@ -151,6 +170,7 @@ class _Tally:
             self.shape,
             self.count,
             spread.numpy(),
+            _headroom(spread, len(self.largest), self.samples),
             self.smoothness,
         )
 

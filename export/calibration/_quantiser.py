@@ -17,12 +17,14 @@ from ..passes._simplify import name_nodes
 from ..passes.quantise._grid import Grid, Scheme
 from ..passes.quantise._insert import RoundedWeight, insert_bias, insert_pairs, insert_weight
 from ..passes.quantise._layers import Layer, obstacle, products
+from ..passes.quantise._padding import pad_channels
 from ..passes.quantise._placement import place
 from ..report import KeptInFp32, QuantisedLayer
 from ._balance import equalise
 from ._observe import multiply_adds, observe
 from ._peaks import measure_peaks
 from ._ranges import best_grid
+from ._sums import forget_what_relu_removes
 from ._weights import round_layer
 
 _NUMBER_KEY = "trainops.number"  # finds a node again in a copy of the graph
@@ -44,15 +46,17 @@ class Quantiser:
         self.costs = dict(
             zip(self.products, multiply_adds(model, self.products, samples), strict=True)
         )
-        wanted = [*place(model, self.layers, scheme).uses]
+        rounded = place(model, self.layers, scheme).uses
+        wanted = [*rounded]
         wanted += [v for node in self.layers for v in node.outputs if _is_added(v)]
         self._seen = observe(model, dict.fromkeys(wanted), samples)
         for node in (node for node in self.layers if required_input(node) not in self._seen):
             self.reasons[node] = "no sample reached it"
-        with step("Equalising the channels"):
-            # fp8 keeps the same digits at any magnitude, so it has nothing to gain.
-            is_integer = scheme.precision == "int8"
-            self.scales = equalise(model, self.layers, self._seen, scheme) if is_integer else {}
+        self.scales = {}
+        if scheme.precision == "int8":  # fp8 keeps the same digits at any magnitude
+            with step("Equalising the channels"):
+                forget_what_relu_removes(model, self._seen)
+                self.scales = equalise(model, self.layers, rounded, self._seen, scheme)
         for number, node in enumerate(model.graph):
             node.metadata_props[_NUMBER_KEY] = str(number)
         self._base = model.clone()
@@ -67,6 +71,7 @@ class Quantiser:
         self._grids: dict[tuple[ir.Value, ...], Grid] = {}
         self._weights: dict[ir.Node, tuple[Grid, RoundedWeight]] = {}
         self.harm: dict[ir.Node, float] = {}  # estimated as each layer is first rounded
+        self.harm_is_measured = False
 
     @property
     def layers(self) -> dict[ir.Node, None]:
@@ -99,6 +104,8 @@ class Quantiser:
                 insert_bias(
                     owner, at[1], weight.bias, input_step * weight.steps if in_kernel else None
                 )
+        if self.scheme.for_cpu:
+            pad_channels(result)
         name_nodes(result)
         write_terms(result, replace(read_terms(result), target=self.scheme.target))
         return result
@@ -107,8 +114,8 @@ class Quantiser:
         factors = {name: tuple(scale.tolist()) for name, scale in self.scales.items()}
         return [replace(mark, scale=factors.get(mark.value, ())) for mark in marks]
 
-    def describe(self, quantised: Collection[ir.Node]) -> list[QuantisedLayer]:
-        """The most harmful first."""
+    def describe(self, quantised: Collection[ir.Node], reason: str) -> list[QuantisedLayer]:
+        """The most harmful first. `reason` is why the others that could be quantised are not."""
         total = sum(self.costs.values()) or 1
         found = [
             QuantisedLayer(
@@ -116,7 +123,7 @@ class Quantiser:
                 node.op_type,
                 self.costs[node] / total,
                 self.harm.get(node),
-                "" if node in quantised else self.reasons[node] or "the accuracy budget needs it",
+                "" if node in quantised else self.reasons[node] or reason,
             )
             for node in self.products
         ]

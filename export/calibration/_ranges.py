@@ -23,7 +23,8 @@ _SILU = (-8, np.inf)
 
 def best_grid(values: Sequence[ir.Value], seen: Mapping[ir.Value, Seen], dtype: Any) -> Grid:
     """One grid for values that must share it, with the least squared error over them all."""
-    parts = [_histogram(seen[value], *span_that_matters(value)) for value in values]
+    spans = [span_that_matters(value) for value in values]
+    parts = [_histogram(seen[value], *span) for value, span in zip(values, spans, strict=True)]
     points, weights = (np.concatenate([part[index] for part in parts]) for index in (0, 1))
     low, high = min(part[2] for part in parts), max(part[3] for part in parts)
 
@@ -34,7 +35,9 @@ def best_grid(values: Sequence[ir.Value], seen: Mapping[ir.Value, Seen], dtype: 
     if dtype == np.uint8 and low < 0 < high:
         ends = min(((low * share, ends[1]) for share in _SHARES), key=error)
         ends = min(((ends[0], high * share) for share in _SHARES), key=error)
-    return Grid.over(float(ends[0]), float(ends[1]), dtype)
+    room = max(seen[value].headroom for value in values)
+    least, most = min(span[0] for span in spans), max(span[1] for span in spans)
+    return Grid.over(float(max(ends[0] * room, least)), float(min(ends[1] * room, most)), dtype)
 
 
 def _histogram(

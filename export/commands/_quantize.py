@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxscript import version_converter
 
 from ..calibration._budget import search, split_for
+from ..calibration._harm import worth_quantising
 from ..calibration._quantiser import Quantiser
 from ..core._errors import ExportError, check_choice, explained
 from ..core._files import PathLike, check_outputs, existing_file, scratch_folder, staged
@@ -134,8 +135,10 @@ def quantised(
     calibration, unseen = split_for(samples, settings.max_drop)
     scheme, budget, report.parity = settings.scheme, None, None
     quantiser = Quantiser(model, calibration, scheme, settings.float_precision, settings.cast_io)
-    layers = list(quantiser.layers)
-    if settings.max_drop is not None:
+    if settings.max_drop is None:
+        layers, reason = worth_quantising(quantiser, calibration), "it does much harm for its size"
+    else:
+        reason = "the accuracy budget needs it"
         layers, budget, notes = search(quantiser, calibration, unseen, settings.max_drop)
         report.notes += notes
     with step("Rounding the weights"):
@@ -147,8 +150,9 @@ def quantised(
         settings.float_precision,
         len(calibration),
         len(quantiser.scales),
-        quantiser.describe(set(layers)),
+        quantiser.describe(set(layers), reason),
         budget,
+        quantiser.harm_is_measured,
     )
     if len(calibration) < _FEW_SAMPLES:
         report.notes.append(

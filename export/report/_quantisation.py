@@ -44,6 +44,7 @@ class Quantisation:
     equalised: int  # activations
     layers: list[QuantisedLayer]  # the most harmful first
     budget: Budget | None = None
+    harm_is_measured: bool = False  # at the model's output, and not estimated at the layer's
 
     @property
     def share(self) -> float:
@@ -66,7 +67,9 @@ class Quantisation:
                 f"{budget.max_drop:g} allowed, on {count_text(budget.samples, 'unseen sample')}"
             )
             found.append(Section("Budget", summary, "good" if budget.holds else "bad"))
-        where = "the model's output, with that layer alone" if budget else "the layer's own output"
+        where = "the layer's own output"
+        if self.harm_is_measured:
+            where = "the model's output, with that layer alone"
         columns = ["Layer", "Operator", "Harm", "Multiply-adds", "Why it is in floats"]
         rows = [self._row(layer) for layer in self.layers]
         shown = [row for index, row in enumerate(rows) if index < _SHOWN or row.tone][: 3 * _SHOWN]
