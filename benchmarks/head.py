@@ -3,10 +3,8 @@
 Under torchrun, the ranks divide the given rows, and each holds the given number of classes.
 """
 
-import importlib.util
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.measure import Step, extra_bytes, gpu_time, nccl_group, wall_times
+from benchmarks.peers import Loss, linear_losses
 from benchmarks.table import Table
 from trainops import ArcFace, ShardedClassifier, SparseSGD
+from trainops.head.epilogue import _choice
 
 FACES = (1024, 512, 1_000_000)
 WORDS = (8192, 2048, 131_072)
@@ -25,9 +25,15 @@ MARGIN = ArcFace()
 SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
 SAMPLE_RATE = 0.1
 # How often to time the peers that take far longer. Liger can take seconds.
-_FAR_BEHIND = {"eager": 10, "Cut CE": 10, "Liger": 1}
-
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of features, weight and target
+_FAR_BEHIND = {"eager": 10, "torch, chunked": 3, "Cut CE": 10, "Liger": 1}
+BOUNDED = ", 256 MiB"
+# The time over the floor that the head should reach, and the goal beyond that.
+TARGETS = {
+    FACES: {"": (1.25, 1.1), BOUNDED: (1.6, 1.4)},
+    WORDS: {"": (1.08, 1.02), BOUNDED: (1.35, 1.1)},
+    "ArcFace": {"": (1.6, 1.3)},
+}
+SAMPLED_TARGET = 1.1  # the compiled peer's time over ours
 
 
 class Problem:
@@ -68,10 +74,11 @@ class Problem:
         return step
 
     def floor(self) -> Step:
-        @torch.no_grad()
+        features, weight = self.features.detach().bfloat16(), self.head.weight.detach().bfloat16()
+
         def products() -> object:
-            logits = self.features @ self.head.weight.T
-            return logits @ self.head.weight, logits.T @ self.features
+            logits = features @ weight.T
+            return logits @ weight, logits.T @ features
 
         return products
 
@@ -122,41 +129,40 @@ def _arcface(features: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(MARGIN.scale * cosines.scatter(1, target[:, None], penalised), target)
 
 
-def linear_steps(shape: tuple[int, int, int]) -> dict[str, Step]:
-    problem = Problem(shape, torch.bfloat16)
-    steps = {
-        "Floor": problem.floor(),
-        "trainops": problem.ours(),
-        "compiled": problem.peer(torch.compile(_linear, dynamic=False)),
-        "trainops, 256 MiB": problem.ours(WORKSPACE),
-        "eager": problem.peer(_linear),
-    }
-    if importlib.util.find_spec("cut_cross_entropy"):
-        from cut_cross_entropy import linear_cross_entropy
-
-        steps["Cut CE"] = problem.peer(lambda *args: linear_cross_entropy(*args, filter_eps=None))
-    if importlib.util.find_spec("liger_kernel"):
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-        liger = LigerFusedLinearCrossEntropyLoss()
-        steps["Liger"] = problem.peer(lambda x, weight, target: liger(weight, x, target))
-    return steps
+def _other_path() -> tuple[str, frozenset[str]]:
+    """The name of the path that this GPU does not take by default, and what chooses it."""
+    gpu = _choice.target_of(torch.device("cuda"))
+    return "separate loss" if gpu in _choice.TARGETS else "epilogue", _choice.TARGETS ^ {gpu}
 
 
-def arcface_steps() -> dict[str, Step]:
-    problem = Problem(FACES, torch.float32, margin=MARGIN)
+def both_paths(step: Step, suffix: str = "") -> dict[str, Step]:
+    name, targets = _other_path()
+
+    def other() -> object:
+        before = _choice.TARGETS, _choice.SMALLEST_PRODUCT
+        _choice.TARGETS, _choice.SMALLEST_PRODUCT = targets, 1
+        try:
+            return step()
+        finally:
+            _choice.TARGETS, _choice.SMALLEST_PRODUCT = before
+
+    return {f"trainops{suffix}": step, f"{name}{suffix}": other}
+
+
+def head_steps(problem: Problem, plain: Loss) -> dict[str, Step]:
     return {
-        "trainops": problem.ours(),
-        "trainops, 256 MiB": problem.ours(WORKSPACE),
-        "eager": problem.peer(_arcface),
-        "compiled": problem.peer(torch.compile(_arcface, dynamic=False)),
+        "Floor": problem.floor(),
+        **both_paths(problem.ours()),
+        "compiled": problem.peer(torch.compile(plain, dynamic=False)),
+        **both_paths(problem.ours(WORKSPACE), BOUNDED),
+        "eager": problem.peer(plain),
     }
 
 
 def sampled_steps() -> dict[str, Step]:
     problem = _sampled(FACES)
     return {
-        "trainops": problem.training(),
+        **both_paths(problem.training()),
         "eager": problem.plain_sampled_training(_arcface),
         "compiled": problem.plain_sampled_training(torch.compile(_arcface, dynamic=False)),
     }
@@ -193,18 +199,33 @@ def _mean_seconds(warm_step: Step, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def linear_tables() -> list[Table]:
+def _add_ratios(table: Table, case: str, millis: dict[str, float], targets: Any) -> None:
+    for suffix, (target, goal) in targets.items():
+        paths = "trainops", _other_path()[0]
+        ratios = {path: millis[path + suffix] / millis["Floor"] for path in paths}
+        table.rows.append({"Case": case + suffix, **ratios, "Target": target, "Goal": goal})
+
+
+def linear_tables(over_floor: Table) -> list[Table]:
+    peers = linear_losses()
+    missing = ", ".join(name for name, loss in peers.items() if loss is None)
     times = Table(
         "Linear head: milliseconds",
         "Wall time of forward and backward in bf16. trainops exchanges through an explicit NCCL "
         f"group of {nccl_group().size()}; the peers exchange nothing. The floor is the three bare "
         "matrix products. 256 MiB is `max_workspace_bytes`. Cut Cross-Entropy runs without its "
-        "gradient filter. The close contenders run ten steps at a time, in both orders.",
+        "gradient filter. The close contenders run ten steps at a time, in both orders."
+        + f" Not available here: {missing}."
+        * bool(missing),
     )
     memory = Table("Linear head: extra MiB", "The peak of the same steps, gradients included.")
     for shape in (FACES, WORDS):
-        name = {"Rows x features x classes": "{} x {} x {:,}".format(*shape)}
-        millis, mib = _measure(linear_steps(shape))
+        case, problem = "{} x {} x {:,}".format(*shape), Problem(shape, torch.bfloat16)
+        name = {"Rows x features x classes": case}
+        others = {name: problem.peer(loss) for name, loss in peers.items() if loss}
+        millis, mib = _measure(head_steps(problem, _linear) | others)
+        del problem, others
+        _add_ratios(over_floor, case, millis, TARGETS[shape])
         ratios = {"compiled / trainops": millis["compiled"] / millis["trainops"]}
         if "Cut CE" in millis:
             ratios["Cut CE / trainops, 256 MiB"] = millis["Cut CE"] / millis["trainops, 256 MiB"]
@@ -213,17 +234,20 @@ def linear_tables() -> list[Table]:
     return [times, memory]
 
 
-def arcface_table() -> Table:
+def arcface_table(over_floor: Table) -> Table:
     table = Table(
         "ArcFace head: milliseconds and extra MiB",
         "{} rows x {} features x {:,} classes, fp32 weights under bf16 autocast. ".format(*FACES)
-        + "A full step includes sampling, and SGD with momentum and weight decay on those rows.",
+        + "A full step includes sampling, and SGD with momentum and weight decay on those rows."
+        + f" Its target is {SAMPLED_TARGET} times the speed of the compiled peer.",
     )
+    whole, problem = "forward and backward", Problem(FACES, torch.float32, margin=MARGIN)
     works = {
-        "forward and backward": arcface_steps(),
+        whole: head_steps(problem, _arcface),
         f"full step, {SAMPLE_RATE:.0%} sampled": sampled_steps(),
     }
     figures = {work: _measure(steps) for work, steps in works.items()}
+    _add_ratios(over_floor, "ArcFace, fp32 weights", figures[whole][0], TARGETS["ArcFace"])
     for work, steps in works.items():
         millis, mib = figures[work]
         busy = {name: 1e3 * gpu_time(step) for name, step in steps.items()}
@@ -264,8 +288,12 @@ def _sampled_training(shape: tuple[int, int, int]) -> Step:
 
 
 def run() -> list[Table]:
+    over_floor = Table(
+        "Head: time over the three bare products",
+        "From the tables below. trainops is the default; beside it is the head's other path.",
+    )
     # The ArcFace table comes last, since its profiler slows every later launch.
-    return [*linear_tables(), scaling_table(), arcface_table()]
+    return [over_floor, *linear_tables(over_floor), scaling_table(), arcface_table(over_floor)]
 
 
 if __name__ == "__main__":
