@@ -1,7 +1,7 @@
 """INT8 beside onnxruntime.quantization and, if `nvidia-modelopt[onnx]` is installed, ModelOpt.
 
 TRAINOPS_PHOTOS names a folder of ImageNet photographs, each named by its class: 007.jpg.
-The other models need Debian's `dataset-fashion-mnist`, or its files in $FASHION_MNIST.
+RepVGG needs Debian's `dataset-fashion-mnist`, or its files in $FASHION_MNIST.
 TRAINOPS_BENCHMARK_CACHE keeps trained weights, the peers' files and finished rows between runs.
 """
 
@@ -140,9 +140,9 @@ def run() -> list[Table]:
         raise SystemExit(__doc__)
     accuracy = Table(
         "INT8: accuracy in percent, and points lost against fp32",
-        f"The ResNets are pretrained. {CALIBRATION} of 500 ImageNet photographs (Deng et al., "
+        f"All but RepVGG are pretrained. {CALIBRATION} of 500 ImageNet photographs (Deng et al., "
         "2009) calibrate, and the others judge, so one picture is 0.23 points: agreement and the "
-        "logits' relative error are the steadier figures. The other networks are trained for one "
+        "logits' relative error are the steadier figures. RepVGG is trained for one "
         f"epoch on Fashion-MNIST (Xiao et al., 2017) at 32x32, calibrated on {4 * CALIBRATION} "
         f"training pictures and judged on {JUDGED_FASHION:,} test pictures. There is no accuracy "
         "budget. The peers have their default calibration, with weights for each channel. "

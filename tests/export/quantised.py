@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.export.models import randomised
+from trainops_export import quantize
 
 
 def unit(channels_in, channels_out, kernel=1, groups=1):
@@ -63,6 +64,12 @@ def run(path, x, integer_kernels=False, optimised_to=None):
         options.optimized_model_filepath = str(optimised_to)
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return session.run(None, {session.get_inputs()[0].name: np.asarray(x)})[0]
+
+
+def quantised_graph(tmp_path, g, output, data, **options):
+    onnx.save(g.model(output), tmp_path / "in.onnx")
+    paths = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    return *paths, quantize(*paths, data, float_precision="fp32", **options)
 
 
 def error_of(path, model, x, **options):

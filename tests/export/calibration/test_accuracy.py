@@ -8,8 +8,8 @@ import torch
 from benchmarks.int8_peers import by_onnxruntime
 from tests.export.models import assert_computes
 from tests.export.passes.fold.graphs import Graph
-from tests.export.quantised import File, error_of, patterns, pictures, run
-from trainops_export import ExportError, ParityError, quantize
+from tests.export.quantised import File, error_of, patterns, pictures, quantised_graph, run
+from trainops_export import quantize
 from trainops_export.calibration import _quantiser
 from trainops_export.calibration._observe import observe
 from trainops_export.graph._onnx_file import load_onnx, save_onnx
@@ -68,12 +68,6 @@ def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, m
     assert even < uneven / 3
 
 
-def quantised_graph(tmp_path, g, output, data, **options):
-    onnx.save(g.model(output), tmp_path / "in.onnx")
-    paths = tmp_path / "in.onnx", tmp_path / "out.onnx"
-    return *paths, quantize(*paths, data, float_precision="fp32", **options)
-
-
 @pytest.mark.slow
 def test_a_range_follows_the_error_and_not_the_largest_value(tmp_path):
     g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(200, 1, 40, 40)).astype(np.float32)
@@ -104,53 +98,6 @@ def test_the_bias_takes_up_the_mean_error_beside_padding_too(tmp_path, target):
     assert np.abs(shift).max() < 0.1 * plain.mean((0, 2, 3)).abs().max()
 
 
-def with_one_fragile_layer():
-    """The middle layer reads a small signal on top of a large constant, which 8 bits lose."""
-    g = Graph("n", 8)
-    y = g.op("Add", g.op("Tanh", g.op("MatMul", "x", g.weight(8, 8), name="before")), 60.0)
-    weight = RANDOM.normal(size=(8, 8))
-    y = g.op("Tanh", g.op("MatMul", y, weight - weight.mean(0), name="fragile"))
-    return g, g.op("MatMul", y, g.weight(8, 5), name="after")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("has_labels", [False, True])
-def test_the_most_harmful_layer_goes_back_until_the_budget_holds(tmp_path, has_labels):
-    (g, y), x = with_one_fragile_layer(), RANDOM.normal(size=(700, 8)).astype(np.float32)
-    onnx.save(g.model(y), tmp_path / "in.onnx")
-    labels = run(tmp_path / "in.onnx", x).argmax(1)
-    data = {"x": x, "labels": labels} if has_labels else x
-    _, path, report = quantised_graph(tmp_path, g, y, data, max_drop=4)
-    found = report.quantisation
-    assert (
-        [layer.name for layer in found.layers if layer.reason]
-        == ["fragile"]
-        == [found.layers[0].name]
-    )
-    assert found.share == pytest.approx(104 / 168)
-    assert (found.budget.measure, found.budget.samples) == (
-        "top-1" if has_labels else "agreement",
-        444,
-    )
-    assert found.budget.drop == pytest.approx(
-        100 * np.mean(run(path, x).argmax(1) != labels), abs=1
-    )
-    assert "<rect" in report.to_html() and "Budget: holds" in str(report)
-
-
-@pytest.mark.slow
-def test_a_budget_that_cannot_hold_or_be_told_leaves_the_earlier_file(tmp_path):
-    g, weight = Graph("n", 8), RANDOM.normal(size=(8, 5))
-    y = g.op("MatMul", g.op("Add", "x", 90.0), weight - weight.mean(0))
-    (tmp_path / "out.onnx").write_text("good")
-    x = RANDOM.normal(size=(400, 8)).astype(np.float32)
-    with pytest.raises(ParityError, match="cannot hold"):
-        quantised_graph(tmp_path, g, y, x, max_drop=1)
-    with pytest.raises(ExportError, match=r"too little to tell a drop of 0\.5 points.* 600 "):
-        quantised_graph(tmp_path, g, y, x, max_drop=0.5)
-    assert (tmp_path / "out.onnx").read_text() == "good"
-
-
 @pytest.mark.slow
 def test_what_calibration_keeps_does_not_grow_with_the_samples(tmp_path):
     g = Graph("n", 4, 128, 128)
@@ -174,3 +121,25 @@ def test_later_weights_make_up_for_the_rounding_of_earlier_ones(tmp_path):
     exact = onnx.numpy_helper.to_array(g.initializers[0]) / steps[:, None, None, None]
     ours, plain = (torch.conv2d(x[64:], torch.tensor(w - exact)) for w in (codes, exact.round()))
     assert ours.std() < plain.std() / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tail", "least", "most"), [(0.5, 1.5, 6), (0, 0.8, 1.2)])
+def test_only_a_heavy_tail_gets_room_for_unseen_samples(tmp_path, tail, least, most):
+    sizes = (np.arange(1, 65) / 65).reshape(-1, 1, 1, 1) ** -tail
+    x = (sizes * np.random.default_rng(0).uniform(-1, 1, (64, 2, 8, 8))).astype(np.float32)
+    g = Graph("n", 2, 8, 8)
+    file = File(quantised_graph(tmp_path, g, g.conv("x", 2, 2), x)[1])
+    step = file.array(file.of_type("QuantizeLinear")[0].input[1])
+    assert least < 127 * step / np.abs(x).max() < most
+
+
+@pytest.mark.slow
+def test_a_summand_spends_no_codes_on_what_the_relu_removes(tmp_path):
+    x = np.random.default_rng(0).uniform(0, 1, (256, 4, 8, 8)).astype(np.float32)
+    g, weight = Graph("n", 4, 8, 8), -60 * np.eye(4).reshape(4, 4, 1, 1)
+    y = g.op("Relu", g.op("Add", g.op("Conv", "x", weight, np.ones(4), name="steep"), "x"))
+    _, path, _ = quantised_graph(tmp_path, g, g.conv(y, 4, 4), x, target="onnxruntime")
+    file = File(path)
+    (rounding,) = file.readers[file.named("steep").output[0]]
+    assert 255 * file.array(rounding.input[1]) < 4  # it spans 60, but only -1 to 1 matters

@@ -58,6 +58,14 @@ def test_onnxruntime_runs_integer_kernels_that_cannot_overflow(quantised, tmp_pa
         assert 120 < max(ordered[:, -2:].sum(1).max(), -ordered[:, :2].sum(1).min()) <= 128
 
 
+def test_a_pictures_three_channels_are_padded_to_four_for_a_cpu_alone(quantised):
+    for target, channels in ("onnxruntime", 4), ("tensorrt", 3):
+        file = File(quantised("int8", target)[0])
+        codes = file.array(file.source(file.named("stem.0/Conv"), 1).input[0])
+        assert codes.shape[1] == channels and not codes[:, 3:].any()
+        assert file.model.graph.input[0].type.tensor_type.shape.dim[1].dim_value == 3
+
+
 def test_fp8_leaves_the_convolutions_that_tensorrt_has_no_kernel_for(quantised):
     path, report = quantised("fp8")
     left = {layer.name for layer in report.quantisation.layers if layer.reason}
