@@ -34,9 +34,10 @@ _LIBRARIES = ("cut_cross_entropy", "liger_kernel", "onnxruntime", "onnxslim", "p
 _INTRODUCTION = """# Benchmarks
 
 `python -m benchmarks` measures everything and writes this page; `python -m benchmarks NAME` renews
-one part. Peers run in the same process as trainops. Machines differ, so compare ratios. Liger, Cut CE
-and quack are timed if `liger-kernel`, `cut-cross-entropy` and `quack-kernels` are installed; `plugins` needs pycuda,
-`convergence` Debian's `dataset-fashion-mnist`, and the YOLO row `ultralytics`.
+one part. Peers run in the same process as trainops. Machines differ, so compare ratios. Liger, Cut
+CE and quack are timed if `liger-kernel`, `cut-cross-entropy` and `quack-kernels` are installed.
+`plugins` needs pycuda, `convergence` Debian's `dataset-fashion-mnist`, and the YOLO row
+`ultralytics`.
 `zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
