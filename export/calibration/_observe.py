@@ -20,7 +20,7 @@ _KEPT_VALUES, _LEAST_ROWS = 2**19, 1024
 _LARGEST_KEPT = 8
 _RARITY = 512
 _LIGHT_TAIL = 0.1  # the index that values with no such tail seem to have
-_MOST_SPREAD, _MOST_HEADROOM = 0.9, 4
+_HEAVIEST_TAIL, _MOST_HEADROOM = 0.9, 4
 
 
 @dataclass
@@ -105,14 +105,17 @@ def _smoothness(x: torch.Tensor) -> float:
     return float(found.nan_to_num(0).clamp(0, 0.95))
 
 
-def _headroom(spread: torch.Tensor, kept: int, samples: int) -> float:
+def _headroom(largest: torch.Tensor, samples: int) -> float:
     """Follows the tail of the samples' largest values out to that of one in `_RARITY`.
 
-    In a power law of index t, the first of k lies exp(t (1 + 1/2 + ... + 1/(k-1))) above the last,
-    and m times the samples reach m^t times as far. Late layers have indices above 0.5.
+    In a power law of index t, the k-th largest lies exp(t / k) above the next (Hill's estimate),
+    and m times the samples reach m^t times as far. Late layers have indices above 0.5. The very
+    largest is left out, since one outlier makes no tail.
     """
-    index = -math.log(1 - min(float(spread.median()), _MOST_SPREAD))
-    index /= sum(1 / rank for rank in range(1, kept)) or 1
+    if len(largest) < 3:
+        return 1.0
+    gaps = -largest[1:].log().diff(dim=0) * torch.arange(2, len(largest))[:, None]
+    index = float(gaps.mean(0).nan_to_num(_HEAVIEST_TAIL).median().clamp(max=_HEAVIEST_TAIL))
     return min(max(_RARITY / samples, 1) ** max(index - _LIGHT_TAIL, 0), _MOST_HEADROOM)
 
 
@@ -170,7 +173,7 @@ class _Tally:
             self.shape,
             self.count,
             spread.numpy(),
-            _headroom(spread, len(self.largest), self.samples),
+            _headroom(self.largest, self.samples),
             self.smoothness,
         )
 

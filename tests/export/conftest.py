@@ -1,4 +1,5 @@
 import functools
+import math
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from tests.export.engine.support import Net, images, trained, write_graph
 from tests.export.models import small_net
 from tests.export.quantised import patterns, pictures
 from trainops_export import Engine, build_engine, export, quantize
+from trainops_export.calibration import _harm
 from trainops_export.runtimes._backend import CannotRunHere
 
 
@@ -81,13 +83,13 @@ def float_patterns(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def quantised(float_patterns, tmp_path_factory):
-    """`quantised(precision, target)`: the verified file of `patterns()`, and its report."""
+    """`quantised(precision, target)`: the file and report of `patterns()`, with no layer spared."""
 
     @functools.cache
     def make(precision, target):
-        path = tmp_path_factory.mktemp("quantised") / "net.onnx"
-        return path, quantize(
-            float_patterns, path, pictures(128), precision=precision, target=target
-        )
+        path, data = tmp_path_factory.mktemp("quantised") / "net.onnx", pictures(128)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_harm, "_HARMLESS", math.inf)
+            return path, quantize(float_patterns, path, data, precision=precision, target=target)
 
     return lambda precision="int8", target="tensorrt": make(precision, target)

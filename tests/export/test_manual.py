@@ -147,7 +147,7 @@ def test_dynamic_axes(code):
 def test_pictures(code, model, of_timm):
     shutil.copytree("pictures/a", "faces")
     declared, from_flags = shell(code)
-    assert "timm's" in declared and "mean [0.4, 0.4, 0.4]" in declared
+    assert "timm's" in declared and "[0.4000, 0.4000, 0.4000]" in declared
     assert "mean [0.5" in from_flags
     assert_computes("r18.onnx", *of_timm)
     assert_computes("face.onnx", model, torch.randn(2, 3, 112, 112))
