@@ -61,10 +61,10 @@ def test_any_factors_keep_the_function(float_patterns, tmp_path):
 
 @pytest.mark.slow
 def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, monkeypatch):
+    paths, x = (quantised()[0], tmp_path / "uneven.onnx"), pictures(200, seed=1)
     monkeypatch.setattr(_quantiser, "equalise", lambda *arguments: {})
     monkeypatch.setattr(_harm, "_HARMLESS", np.inf)
     quantize(float_patterns, tmp_path / "uneven.onnx", pictures(128), check=False)
-    paths, x = (quantised()[0], tmp_path / "uneven.onnx"), pictures(200, seed=1)
     even, uneven = (error_of(path, patterns(), x) for path in paths)
     assert even < uneven / 3
 
@@ -139,7 +139,7 @@ def test_only_a_heavy_tail_gets_room_for_unseen_samples(tmp_path, tail, least, m
 def test_a_summand_spends_no_codes_on_what_the_relu_removes(tmp_path):
     x = np.random.default_rng(0).uniform(0, 1, (256, 4, 8, 8)).astype(np.float32)
     g, weight = Graph("n", 4, 8, 8), -60 * np.eye(4).reshape(4, 4, 1, 1)
-    branch = g.op("Conv", g.op("Sqrt", "x"), weight, np.ones(4))
+    branch = g.op("Conv", g.op("Mul", "x", "x"), weight, np.ones(4))
     y = g.op("Relu", g.op("Add", branch, "x"))
     _, path, _ = quantised_graph(tmp_path, g, g.conv(y, 4, 4), x, target="onnxruntime")
     file = File(path)
