@@ -138,10 +138,10 @@ def test_only_a_heavy_tail_gets_room_for_unseen_samples(tmp_path, tail, least, m
 @pytest.mark.slow
 def test_a_summand_spends_no_codes_on_what_the_relu_removes(tmp_path):
     x = np.random.default_rng(0).uniform(0, 1, (256, 4, 8, 8)).astype(np.float32)
-    g, weight = Graph("n", 4, 8, 8), -60 * np.eye(4).reshape(4, 4, 1, 1)
-    branch = g.op("Conv", g.op("Mul", "x", "x"), weight, np.ones(4))
+    g, identity = Graph("n", 4, 8, 8), np.eye(4).reshape(4, 4, 1, 1)
+    branch = g.op("Conv", g.op("Relu", g.op("Conv", "x", identity)), -60 * identity, np.ones(4))
     y = g.op("Relu", g.op("Add", branch, "x"))
     _, path, _ = quantised_graph(tmp_path, g, g.conv(y, 4, 4), x, target="onnxruntime")
     file = File(path)
-    (rounding,) = file.readers[file.of_type("Conv")[0].output[0]]
+    (rounding,) = file.readers[file.of_type("Conv")[1].output[0]]
     assert 255 * file.array(rounding.input[1]) < 4  # it spans 60, but only -1 to 1 matters
