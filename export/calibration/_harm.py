@@ -16,7 +16,9 @@ from ._quantiser import Quantiser
 _WORK = 2e11  # multiply-adds, over all layers' trials
 _SAMPLES = 8, 64
 _LEADING = 8
-_HARMLESS = 0.05  # of the output
+# Of the output. On a CPU, one float conv among integer ones costs ResNet-50 a fifth more time, in
+# changes of layout, so it takes more harm to be worth that.
+_HARMLESS = {"tensorrt": 0.05, "onnxruntime": 0.1}
 _MOST_IN_FLOATS = 0.1  # of the multiply-adds
 
 
@@ -79,14 +81,15 @@ def worth_quantising(quantiser: Quantiser, samples: Samples) -> list[ir.Node]:
     if not outputs or min(costs[node] for node in layers) >= spare:
         return layers
     harm = Harm(quantiser, samples, outputs[0].name or "")
+    harmless = _HARMLESS[quantiser.scheme.target]
     with step("Rounding the weights"):
-        if harm.of(layers) <= _HARMLESS:
+        if harm.of(layers) <= harmless:
             return layers
     harm.measure_each()
     powers = {node: quantiser.harm[node] ** 2 for node in layers}  # these add up
     least = sum(powers.values()) / len(layers) / 4  # below it, a change of type is not worth it
     for node in sorted(layers, key=lambda node: -powers[node] / (costs[node] or 1)):
-        if sum(powers[other] for other in layers) <= _HARMLESS**2:
+        if sum(powers[other] for other in layers) <= harmless**2:
             break
         if costs[node] < spare and powers[node] > least:
             layers.remove(node)

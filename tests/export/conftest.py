@@ -1,5 +1,4 @@
 import functools
-import math
 
 import pytest
 import torch
@@ -89,7 +88,7 @@ def quantised(float_patterns, tmp_path_factory):
     def make(precision, target):
         path, data = tmp_path_factory.mktemp("quantised") / "net.onnx", pictures(128)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_harm, "_HARMLESS", math.inf)
+            patch.setattr(_harm, "_MOST_IN_FLOATS", 0)
             return path, quantize(float_patterns, path, data, precision=precision, target=target)
 
     return lambda precision="int8", target="tensorrt": make(precision, target)

@@ -63,7 +63,7 @@ def test_any_factors_keep_the_function(float_patterns, tmp_path):
 def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, monkeypatch):
     paths, x = (quantised()[0], tmp_path / "uneven.onnx"), pictures(200, seed=1)
     monkeypatch.setattr(_quantiser, "equalise", lambda *arguments: {})
-    monkeypatch.setattr(_harm, "_HARMLESS", np.inf)
+    monkeypatch.setattr(_harm, "_MOST_IN_FLOATS", 0)
     quantize(float_patterns, tmp_path / "uneven.onnx", pictures(128), check=False)
     even, uneven = (error_of(path, patterns(), x) for path in paths)
     assert even < uneven / 3
