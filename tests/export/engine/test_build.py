@@ -95,6 +95,7 @@ def test_the_loss_plugin_and_its_fields_reach_the_engine(tmp_path, exported_as):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.slow
 def test_probes_reach_the_engine(tmp_path, exported_as, built, precision):
     options = {"batch_norm": "plugin", "precision": precision}
     graph, record = load_onnx(exported_as(**options)), load_report(f"{built(**options)}.json")
@@ -109,6 +110,7 @@ def test_probes_reach_the_engine(tmp_path, exported_as, built, precision):
     assert [spec.name for spec in report.outputs] == ["output", *(f"{n}.figures" for n in probed)]
 
 
+@pytest.mark.slow
 def test_weights_in_a_side_file(tmp_path, exported_as):
     source = tmp_path / "net.onnx"
     onnx.save(onnx.load(exported_as()), source, save_as_external_data=True, location="weights")
