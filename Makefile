@@ -3,10 +3,6 @@ BIN := .venv/bin
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=trainops \
 	--error-exitcode 1
 
-# Byte-compiling all of torch and its peers takes minutes, so Python caches just what it imports.
-INSTALL := $(BIN)/pip install --no-compile -e
-unexport PYTHONDONTWRITEBYTECODE
-
 .PHONY: demo test pytest quick lint test-gpu sanitize test-engines benchmark
 
 demo: .venv/demo-installed
@@ -45,9 +41,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) ".[nvcc,samples,tensorrt-rtx]"
+	$(BIN)/pip install -e ".[nvcc,samples,tensorrt-rtx]"
 	touch $@
 
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) ".[dev]"
+	$(BIN)/pip install -e ".[dev]"
 	touch $@ .venv/demo-installed
