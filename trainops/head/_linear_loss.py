@@ -180,11 +180,20 @@ def _apply_margin(step: Step, projection: Projection, statistics: Tensor) -> Ten
     if margin is None or not classes:
         return None
     # From the weights themselves: a half-precision logit is too coarse to take an angle from.
+    is_simple = step.label_weights is None and step.sub_centres == 1
+    tensors = statistics, projection.features, projection.weight, step.columns
+    if (
+        is_simple
+        and not isinstance(step.margin_factor, Tensor)
+        and _stages.has_short_cuts(*tensors)
+        and (options := margin._for_kernel(step.margin_factor))
+    ):
+        return torch.ops._trainops_cross_entropy.apply_margin(*tensors, margin.scale, *options)
     centres = projection.weight[step.columns.clamp(0, classes - 1)]
     products = unit_rows(projection.centres(centres), dtype)
     del centres
     features = unit_rows(projection.features, dtype)
-    if step.label_weights is None and step.sub_centres == 1:
+    if is_simple:
         cosine = products.mul_(features).sum(1)
     else:
         k = 1 if step.label_weights is None else step.label_weights.shape[0]

@@ -31,6 +31,10 @@ class Margin(ABC):
     ) -> tuple[Tensor, Tensor]:
         """What replaces the target's cosine at `factor` times the margin, and its derivative."""
 
+    def _for_kernel(self, factor: float) -> tuple[float, float, float] | None:
+        """The angle, offset and smallest sine, if csrc/cross_entropy/margin.cu can do the same."""
+        return None
+
 
 @dataclass(frozen=True)
 class CosFace(Margin):
@@ -43,6 +47,9 @@ class CosFace(Margin):
         self, cosine: Tensor, factor: Tensor | float, quality: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         return cosine - self.margin * factor, torch.ones_like(cosine)
+
+    def _for_kernel(self, factor: float) -> tuple[float, float, float]:
+        return 0.0, self.margin * factor, _SMALLEST_SINE
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,9 @@ class ArcFace(Margin):
         slope = cos_margin + sin_margin * cosine / sine.clamp(min=_SMALLEST_SINE)
         falls = cosine > -cos_margin
         return rotated.where(falls, cosine - margin * sin_margin), slope.where(falls, 1)
+
+    def _for_kernel(self, factor: float) -> tuple[float, float, float]:
+        return self.margin * factor, 0.0, _SMALLEST_SINE
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..loss._stages import operator
 from ..runtime._dtypes import wide
 
-# As in F.normalize, and in csrc/cross_entropy/unit_rows.cu.
+# As in F.normalize, and in csrc/cross_entropy/warps.cuh.
 _SMALLEST_NORM = 1e-12
 
 

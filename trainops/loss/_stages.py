@@ -49,6 +49,14 @@ def load_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda and _extension.available("cross_entropy")
 
 
+def has_short_cuts(*tensors: Tensor) -> bool:
+    """Whether the extension's own ops may stand in for plain torch on these."""
+    if torch.compiler.is_compiling():
+        return False
+    are_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_contiguous() for t in tensors)
+    return are_plain and load_kernels(tensors[0])
+
+
 def room_for_gradient(logits: Tensor, inplace: bool) -> Tensor:
     if not inplace:
         return logits.new_empty(logits.shape)

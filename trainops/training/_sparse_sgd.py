@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
+from ..loss._stages import has_short_cuts
 from ..runtime import _torch_private as private
 from ._optimizers import check_options
 
@@ -72,6 +73,11 @@ class SparseSGD(torch.optim.Optimizer):
         velocity = self._velocity(parameter) if momentum else None
         # Coalescing would wait for the GPU. A row that comes twice is set twice to the same value.
         (rows,), gradient = private.sparse_entries(gradient)
+        if _fits_kernel(parameter, velocity, rows, gradient):
+            arguments = parameter, velocity, rows, gradient, float(lr), momentum, decay
+            torch.ops._trainops_cross_entropy.update_rows(*arguments)
+            torch.autograd.graph.increment_version(parameter)
+            return
         weights = parameter[rows]
         if velocity is None:
             parameter[rows] = weights.mul_(1 - lr * decay)
@@ -80,3 +86,13 @@ class SparseSGD(torch.optim.Optimizer):
             velocity[rows] = velocity[rows].mul_(momentum).add_(weights, alpha=decay)
             velocity.index_add_(0, rows, gradient)
             parameter[rows] = weights.sub_(velocity[rows], alpha=lr)
+
+
+def _fits_kernel(weight: Tensor, velocity: Tensor | None, rows: Tensor, gradient: Tensor) -> bool:
+    return (
+        weight.dim() == 2
+        and weight.dtype == gradient.dtype
+        and weight.dtype in (torch.float32, torch.float64)
+        and not torch.are_deterministic_algorithms_enabled()  # it adds repeated rows in any order
+        and has_short_cuts(weight, rows, gradient, weight if velocity is None else velocity)
+    )

@@ -8,6 +8,8 @@ from tests.trainops.loss import reference
 from tests.trainops.loss.reference import exact, own_classes, own_rows, relative_error, run_on
 from trainops import ArcFace, ShardedClassifier, SparseSGD
 
+SANITIZED = pytest.mark.gpu, pytest.mark.sanitize
+
 
 def sampled_step(device, batches, classes, rate):
     for kind, sparse in itertools.product(
@@ -67,21 +69,28 @@ def test_negatives_are_drawn_evenly_and_evaluation_uses_every_class(device):
     assert relative_error(head.eval()(features, target), expected) < 1e-5
 
 
-@pytest.mark.parametrize(("momentum", "weight_decay"), [(0.0, 0.0), (0.0, 0.1), (0.9, 0.1)])
-def test_sparse_sgd_is_torchs_sgd_on_the_steps_that_touch_a_row(device, momentum, weight_decay):
-    options = {"lr": 0.1, "momentum": momentum, "weight_decay": weight_decay}
-    weight = torch.randn(4, 3, device=device, dtype=torch.float64, requires_grad=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=SANITIZED)])
+@pytest.mark.parametrize(("width", "dtype"), [(3, torch.float64), (260, torch.float32)])
+@pytest.mark.parametrize(("momentum", "decay"), [(0.0, 0.0), (0.0, 0.1), (0.9, 0.1)])
+def test_sparse_sgd_is_torchs_sgd_on_the_steps_that_touch_a_row(
+    device, width, dtype, momentum, decay
+):
+    options = {"lr": 0.1, "momentum": momentum, "weight_decay": decay}
+    weight = torch.randn(4, width, device=device, dtype=dtype, requires_grad=True)
     rows = [exact(row.clone()) for row in weight]
     ours, theirs = SparseSGD([weight], **options), torch.optim.SGD(rows, **options)
-    for touched in ([0, 2], [2, 1, 2], None, [0]):  # None: a dense step
+    for touched in ([0, 2], [2, 1, 2], None, [0], [3] * 9):  # None: a dense step
         theirs.zero_grad()
         indices = torch.tensor(touched or range(4), device=device)
-        values = torch.randn(len(indices), 3, device=device, dtype=torch.float64)
-        gradient = torch.sparse_coo_tensor(indices[None], values, (4, 3), check_invariants=True)
+        values = torch.randn(len(indices), width, device=device, dtype=dtype)
+        gradient = torch.sparse_coo_tensor(indices[None], values, (4, width), check_invariants=True)
         weight.grad = None
         weight.grad = gradient if touched else values
         for i in indices.tolist():
-            rows[i].grad = gradient.to_dense()[i]
+            rows[i].grad = gradient.double().to_dense()[i]
+        stale = weight.square().sum()
         ours.step()
         theirs.step()
-        torch.testing.assert_close(weight, torch.stack(rows))
+        torch.testing.assert_close(weight, torch.stack(rows).to(dtype))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()

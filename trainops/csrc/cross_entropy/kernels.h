@@ -89,4 +89,24 @@ struct Matrix {
 void unit_rows(const Matrix& weight, const Matrix& unit, cudaStream_t stream);
 void unit_rows_backward(const Matrix& weight, const Matrix& gradient, cudaStream_t stream);
 
+// The target's logit becomes scale * (cos(its angle + angle) - offset), as in head/_margins.py.
+struct Margin {
+  double scale, angle, cos_angle, sin_angle, offset, smallest_sine;
+};
+
+// Changes the target logits in `statistics`, and writes their wide derivatives to `slopes`.
+void apply_margin(const Matrix& features, const Matrix& weight, const int64_t* columns,
+                  const Margin& margin, void* statistics, void* slopes, cudaStream_t stream);
+
+// As in training/_sparse_sgd.py, for float and double.
+struct RowUpdate {
+  Matrix weight, gradient;
+  void* velocity;       // like the weight, or null
+  const int64_t* rows;  // of the weight, for each of the gradient's
+  int64_t* elected;     // scratch, for each row of the weight
+  double rate, momentum, decay;
+};
+
+void update_rows(const RowUpdate& update, cudaStream_t stream);
+
 }  // namespace trainops::cross_entropy

@@ -1,4 +1,4 @@
-// The CUDA implementations of the ops that trainops/cross_entropy defines. The Python side checks
+// The CUDA implementations of the ops of the loss and the head. The Python side checks
 // what users pass; the checks here keep the kernels inside their buffers.
 #include "ops.h"
 
@@ -8,6 +8,7 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
+#include <cmath>
 #include <limits>
 
 #include "kernels.h"
@@ -155,10 +156,53 @@ void unit_rows_backward_op(const Tensor& gradient, const Tensor& weight) {
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
+Tensor apply_margin_op(const Tensor& statistics, const Tensor& features, const Tensor& weight,
+                       const Tensor& columns, double scale, double angle, double offset,
+                       double smallest_sine) {
+  const c10::cuda::CUDAGuard guard(features.device());
+  const int64_t rows = features.size(0);
+  checked("statistics", statistics, wide(features), rows * kStatisticsColumns);
+  TORCH_CHECK(weight.size(1) == features.size(1), "weight must be as wide as the features");
+  Tensor slopes = at::empty({rows}, wide(features));
+  if (rows == 0) return slopes;
+  apply_margin(matrix_of(features), matrix_of(weight), labels(columns, features, rows),
+               {scale, angle, std::cos(angle), std::sin(angle), offset, smallest_sine},
+               statistics.data_ptr(), slopes.data_ptr(), c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return slopes;
+}
+
+void update_rows_op(const Tensor& weight, const OptionalTensor& velocity, const Tensor& rows,
+                    const Tensor& gradient, double rate, double momentum, double decay) {
+  const c10::cuda::CUDAGuard guard(weight.device());
+  const int64_t entries = gradient.size(0);
+  checked("gradient", gradient, wide(weight), entries * weight.size(1));
+  checked("weight", weight, wide(weight), 0);
+  if (gradient.numel() == 0) return;
+  const Tensor elected = at::empty({weight.size(0)}, rows.options());
+  update_rows({matrix_of(weight), matrix_of(gradient),
+               const_cast<void*>(checked("velocity", velocity, wide(weight), weight.numel())),
+               labels(rows, weight, entries), elected.data_ptr<int64_t>(), rate, momentum, decay},
+              c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+// Short cuts for eager steps. What traces a step sees their plain torch.
+TORCH_LIBRARY_FRAGMENT(_trainops_cross_entropy, library) {
+  library.def(
+      "apply_margin(Tensor(a!) statistics, Tensor features, Tensor weight, Tensor columns, "
+      "float scale, float angle, float offset, float smallest_sine) -> Tensor");
+  library.def(
+      "update_rows(Tensor(a!) weight, Tensor(b!)? velocity, Tensor rows, Tensor gradient, "
+      "float rate, float momentum, float decay) -> ()");
+}
+
 TORCH_LIBRARY_IMPL(_trainops_cross_entropy, CUDA, library) {
   library.impl("row_statistics", row_statistics_op);
   library.impl("row_losses", row_losses_op);
   library.impl("logit_gradient", logit_gradient_op);
+  library.impl("apply_margin", apply_margin_op);
+  library.impl("update_rows", update_rows_op);
   library.impl("unit_rows", unit_rows_op);
   library.impl("unit_rows_backward", unit_rows_backward_op);
 }

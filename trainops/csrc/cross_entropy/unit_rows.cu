@@ -37,11 +37,6 @@ struct Row {
   }
 };
 
-template <typename W>
-__device__ inline W inverse_norm(W own_squares) {
-  return 1 / max(sqrt(warp_sum(own_squares)), W(1e-12));  // as in F.normalize
-}
-
 template <typename T, typename U, int N>
 __global__ void __launch_bounds__(kThreads)
     unit_rows_kernel(const T* weight, U* unit, int64_t rows, int width) {
@@ -91,12 +86,6 @@ __global__ void __launch_bounds__(kThreads)
     }
     store(gradient + start + column, result);
   });
-}
-
-// Whether every row of both matrices divides into aligned vectors of n elements.
-bool has_vectors(const Matrix& a, const Matrix& b, int n) {
-  const auto addresses = reinterpret_cast<uintptr_t>(a.data) | reinterpret_cast<uintptr_t>(b.data);
-  return a.width % n == 0 && addresses % 16 == 0;
 }
 
 }  // namespace

@@ -15,6 +15,12 @@ constexpr int kThreads = kWarp * kWarpsPerBlock;
 
 inline unsigned blocks_for(int64_t warps) { return divide_up(warps, kWarpsPerBlock); }
 
+// Whether every row of both matrices divides into aligned vectors of n elements.
+inline bool has_vectors(const Matrix& a, const Matrix& b, int n) {
+  const auto addresses = reinterpret_cast<uintptr_t>(a.data) | reinterpret_cast<uintptr_t>(b.data);
+  return a.width % n == 0 && addresses % 16 == 0;
+}
+
 __device__ inline int lane_index() { return threadIdx.x % kWarp; }
 
 __device__ inline int64_t warp_index() {
@@ -31,6 +37,11 @@ template <typename W>
 __device__ inline W warp_max(W value) {
   for (int mask = kWarp / 2; mask; mask /= 2) value = max(value, __shfl_xor_sync(~0u, value, mask));
   return value;
+}
+
+template <typename W>
+__device__ inline W inverse_norm(W own_squares) {
+  return 1 / max(sqrt(warp_sum(own_squares)), W(1e-12));  // as in F.normalize
 }
 
 // Two instructions: expf's handling of subnormal results would make the passes compute-bound.

@@ -1,5 +1,6 @@
 """What is found in other people's models, and that they still train as they did."""
 
+import os
 from collections import Counter
 
 import pytest
@@ -25,6 +26,17 @@ def hugging_face(name, **options):
     return model
 
 
+def monai_unet():
+    nets = pytest.importorskip("monai.networks.nets")
+    return nets.UNet(2, 3, 2, (4, 8, 8, 16, 16), (2, 2, 2, 2), norm="batch")
+
+
+def yolo():
+    os.environ["YOLO_OFFLINE"] = "1"
+    tasks = pytest.importorskip("ultralytics.nn.tasks")
+    return tasks.ClassificationModel("yolo11n-cls.yaml", nc=5, verbose=False)
+
+
 MODELS = {
     "resnet": (
         lambda: resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1], 5, width_per_group=16),
@@ -46,6 +58,8 @@ MODELS = {
         {"relu": 10, "add": 3},
     ),
     "hf_mobilenet": (lambda: hugging_face("MobileNetV2", depth_multiplier=0.25), {"relu6": 35}),
+    "monai": (monai_unet, {"prelu": 8}),
+    "ultralytics": (yolo, {"silu": 35}),
 }
 
 
