@@ -16,7 +16,9 @@ class RankError(AssertionError):
     pass
 
 
-def _serve(rank, size, backend, store, timeout, connection):
+def _serve(rank, size, backend, store, timeout, log, connection):
+    if log is not None:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if backend == "nccl":
@@ -40,11 +42,12 @@ class Ranks:
     """`run(function, *args)` calls a module-level function on every rank.
 
     The function asserts for itself or returns plain values. After a failure the next call starts
-    new processes, since the old ones may be stuck in a collective.
+    new processes, since the old ones may be stuck in a collective. `log` is a file for their
+    stderr, which capfd does not see.
     """
 
-    def __init__(self, size, backend="gloo", timeout=120):
-        self.size, self.backend, self.timeout = size, backend, timeout
+    def __init__(self, size, backend="gloo", timeout=120, log=None):
+        self.size, self.backend, self.timeout, self.log = size, backend, timeout, log
         self.processes, self.connections = [], []
 
     def _start(self):
@@ -54,7 +57,7 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             args = (rank, self.size, self.backend, f"{self.folder.name}/store", self.timeout)
-            self.processes.append(context.Process(target=_serve, args=(*args, theirs)))
+            self.processes.append(context.Process(target=_serve, args=(*args, self.log, theirs)))
             self.processes[-1].start()
             self.connections.append(ours)
             theirs.close()

@@ -8,6 +8,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -248,9 +249,8 @@ def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_mul(tensors, 1) if tensors else ()
 
 
-def version(tensor: Tensor) -> int:
-    """Counts the changes in place."""
-    return tensor._version
+# Counts the changes in place. Every fused layer reads it six times, so it is no Python function.
+version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def tensor_hooks(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:

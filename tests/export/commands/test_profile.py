@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.export.runtimes.test_onnxruntime_cuda import needs_provider
 from trainops_export import ExportError, TensorSpec, load_report, profile
 from trainops_export.timing._stopwatch import Call, timed
 
@@ -44,6 +45,7 @@ def test_what_cannot_be_timed_is_refused(pooling, exported):
 
 
 @pytest.mark.gpu
+@needs_provider
 def test_on_the_cuda_provider_transfers_are_timed_apart(exported):
     report = profile(exported[0], backend="onnxruntime-cuda", batch=[1, 32], seconds=0.1)
     (result,) = report.artifacts

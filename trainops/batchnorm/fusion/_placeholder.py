@@ -4,9 +4,10 @@ Its `Work` takes up the ops that can be fused. Any other use makes the value, an
 """
 
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,6 +18,7 @@ from ...runtime._torch_private import pytree
 from ._spellings import is_identity
 
 _FIX = "Convert the model again after changing it, or with fuse=False."
+_requires_grad = attrgetter("requires_grad")
 _KNOWN_BEFOREHAND = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
@@ -40,7 +42,7 @@ class Permit(NamedTuple):
         return f"{'.'.join(self.path)!r} of {self.owner}"
 
 
-class Work(ABC):
+class Work:  # no ABC, which would make isinstance slow
     """What a placeholder stands for. It never changes, so several may build on it."""
 
     def __init__(
@@ -79,7 +81,7 @@ class Placeholder(Tensor):
 
     @staticmethod
     def of(work: Work) -> "Placeholder":
-        learns = work.permit.context[0] and any(tensor.requires_grad for tensor in work.inputs)
+        learns = work.permit.context[0] and any(map(_requires_grad, work.inputs))
         options = {"dtype": work.dtype, "device": work.inputs[0].device, "requires_grad": learns}
         placeholder = private.wrapper_tensor(Placeholder, work.shape, **options)
         placeholder._work = work

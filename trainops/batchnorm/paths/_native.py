@@ -19,9 +19,11 @@ _NO_OTHER_LAYER = None, None, None, 0.0
 
 def handle_for(call: Call) -> int | None:
     """The exchange handle, if nothing traces the call and the extension can run it."""
-    if call.mask is not None or not is_untraced(call.x):
+    if not is_untraced(call.x):
         return None
     handle = exchange_handle(call.group, call.x)
+    if call.mask is not None:
+        return None
     return handle and labelled(handle, label_of(call.layer))
 
 

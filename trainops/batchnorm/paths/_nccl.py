@@ -29,7 +29,10 @@ def native_op(name: str) -> Callable[..., Any]:
 
 
 def exchange_handle(group: ProcessGroup | None, x: torch.Tensor) -> int | None:
-    """What the extension needs to run a whole pass on x by itself, or None if it cannot."""
+    """What the extension needs to run a whole pass on x by itself, or None if it cannot.
+
+    A group's first call is a collective, so ranks that will take another path must make it too.
+    """
     if not x.is_cuda:
         return None
     if group is None:

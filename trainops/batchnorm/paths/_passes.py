@@ -67,7 +67,7 @@ def forward(
     x, residual, settings, mask = parts[0]
     if group is None or group.size() == 1:
         check_count(sum(part.x.numel() for part in parts) // x.shape[1])
-    if len(parts) == 1 and mask is None and (handle := exchange_handle(group, x)) is not None:
+    if (handle := exchange_handle(group, x)) is not None and len(parts) == 1 and mask is None:
         y, moments = FORWARD(x, residual, None, None, *settings.flat(), None, handle, 0)
         return [(y, moments)]
 

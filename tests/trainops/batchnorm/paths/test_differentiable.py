@@ -134,9 +134,11 @@ def test_the_third_derivative(device):
 def test_a_folded_layer_in_half_precision():
     model, plain = with_reference(nn.Sequential(Gated(nn.ReLU()), Gated(nn.Identity())), "cuda")
     x = torch.randn(8, 8, 8, 8, device="cuda").half().contiguous(memory_format=torch.channels_last)
-    expected, theirs = penalised(plain, x.double()), penalised(copy.deepcopy(plain).half(), x)
-    ours = penalised(convert_sync_batchnorm(model.half(), fuse=True, fold="always"), x)
-    assert (ours[0] - expected[0]).norm() < 3 * (theirs[0] - expected[0]).norm()
+    expected = penalised(plain, x.double())[0]
+    ours = penalised(convert_sync_batchnorm(model.half(), fuse=True, fold="always"), x)[0]
+    # torch's own is NaN in half precision. The median leaves out where rounding flips a ReLU.
+    assert ours.isfinite().all()
+    assert (ours - expected).abs().median() < 2 * torch.finfo(torch.half).eps * expected.std()
 
 
 def without_running_statistics(device):

@@ -90,20 +90,23 @@ def test_a_large_mean_behind_padding(device):
     assert_near(layer.running_var, real.var((0, 2)), scale=0)
 
 
-def _one_rank_has_none(device):
+def _one_rank_has_none(device, compiles):
     x, dy = torch.randn(2, 4, 3, 5, device=device, dtype=torch.float64)
     mask = torch.arange(5, device=device) < torch.tensor([5, 5, 2, 4], device=device)[:, None]
     whole, rank = x.clone().requires_grad_(), dist.get_rank()
     z = nn.functional.batch_norm(whole.movedim(1, -1)[mask], None, None, training=True)
     z.backward(dy.movedim(1, -1)[mask])
     own = x.chunk(2)[rank].requires_grad_()
-    layer = SyncBN(3, device=device, dtype=torch.float64)
+    group = dist.new_group()  # whose first exchange this is
+    layer = SyncBN(3, process_group=group, device=device, dtype=torch.float64)
+    layer = torch.compile(layer, backend="eager") if compiles else layer
     layer(own, mask=mask[2:] if rank else None).backward(dy.chunk(2)[rank])
     assert_near(own.grad, whole.grad.chunk(2)[rank])
 
 
-def test_one_rank_may_have_no_mask(ranks_on_device, device):
-    ranks_on_device(2).run(_one_rank_has_none, device)
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_one_rank_may_have_no_mask(ranks_on_device, device, compiles):
+    ranks_on_device(2).run(_one_rank_has_none, device, compiles)
 
 
 class Masked(nn.Module):

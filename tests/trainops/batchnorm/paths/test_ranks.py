@@ -117,14 +117,14 @@ def _one_value_in_all(device):
         SyncBN(3, device=device)(torch.ones(dist.get_rank(), 3, device=device)).tolist()
 
 
-def test_global_count_of_one_is_an_error_on_every_rank(device, capfd):
-    pool = Ranks(2)  # its own, since an assertion spoils the CUDA context
+def test_global_count_of_one_is_an_error_on_every_rank(device, tmp_path):
+    pool = Ranks(2, log=tmp_path / "log")  # its own, since an assertion spoils the CUDA context
     try:
         pool.run(_one_value_in_all, device)
     except RankError as error:
         # torch aborts where it frees a tensor of gloo's after the assertion.
         assert device == "cuda" and "died" in str(error)
-        assert "more than 1 value per channel` failed" in capfd.readouterr().err
+        assert "more than 1 value per channel` failed" in pool.log.read_text()
     finally:
         pool.close()
 
@@ -198,13 +198,13 @@ def _part_ways(device, fuse):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_different_layers_are_named_by_default(ranks_on_device, device, fuse, capfd):
+def test_different_layers_are_named_by_default(ranks_on_device, device, fuse, tmp_path):
     if device == "cpu":
         ranks_on_device(2).run(_expect_both_names, fuse)
         return
     with pytest.raises(RankError):
-        Ranks(2, "nccl").run(_part_ways, device, fuse)
-    assert re.search("this rank is in SyncBN layer '(left|right)'", capfd.readouterr().err)
+        Ranks(2, "nccl", log=tmp_path / "log").run(_part_ways, device, fuse)
+    assert re.search("this rank is in SyncBN layer '(left|right)'", (tmp_path / "log").read_text())
 
 
 def _expect_both_names(fuse):
