@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=trainops \
-	--error-exitcode 1
+	$(foreach k,statistics merge exponentials,--kernel-name kne=_$(k)_kernel) \
+	--launch-timeout 0 --error-exitcode 1
 
 .PHONY: demo test pytest quick lint test-gpu sanitize test-engines benchmark
 

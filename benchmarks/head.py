@@ -26,6 +26,7 @@ SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
 SAMPLE_RATE = 0.1
 # How often to time the peers that take far longer. Liger can take seconds.
 _FAR_BEHIND = {"eager": 10, "torch, chunked": 3, "Cut CE": 10, "Liger": 1}
+SEPARATE = "separate loss"
 BOUNDED = ", 256 MiB"
 # The time over the floor that the head should reach, and the goal beyond that.
 TARGETS = {
@@ -129,24 +130,15 @@ def _arcface(features: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(MARGIN.scale * cosines.scatter(1, target[:, None], penalised), target)
 
 
-def _other_path() -> tuple[str, frozenset[str]]:
-    """The name of the path that this GPU does not take by default, and what chooses it."""
-    gpu = _choice.target_of(torch.device("cuda"))
-    return "separate loss" if gpu in _choice.TARGETS else "epilogue", _choice.TARGETS ^ {gpu}
-
-
 def both_paths(step: Step, suffix: str = "") -> dict[str, Step]:
-    name, targets = _other_path()
-
-    def other() -> object:
-        before = _choice.TARGETS, _choice.SMALLEST_PRODUCT
-        _choice.TARGETS, _choice.SMALLEST_PRODUCT = targets, 1
+    def separate() -> object:
+        before, _choice.TARGETS = _choice.TARGETS, frozenset()
         try:
             return step()
         finally:
-            _choice.TARGETS, _choice.SMALLEST_PRODUCT = before
+            _choice.TARGETS = before
 
-    return {f"trainops{suffix}": step, f"{name}{suffix}": other}
+    return {f"trainops{suffix}": step, f"{SEPARATE}{suffix}": separate}
 
 
 def head_steps(problem: Problem, plain: Loss) -> dict[str, Step]:
@@ -162,7 +154,7 @@ def head_steps(problem: Problem, plain: Loss) -> dict[str, Step]:
 def sampled_steps() -> dict[str, Step]:
     problem = _sampled(FACES)
     return {
-        **both_paths(problem.training()),
+        "trainops": problem.training(),
         "eager": problem.plain_sampled_training(_arcface),
         "compiled": problem.plain_sampled_training(torch.compile(_arcface, dynamic=False)),
     }
@@ -201,7 +193,7 @@ def _mean_seconds(warm_step: Step, repeats: int) -> float:
 
 def _add_ratios(table: Table, case: str, millis: dict[str, float], targets: Any) -> None:
     for suffix, (target, goal) in targets.items():
-        paths = "trainops", _other_path()[0]
+        paths = "trainops", SEPARATE
         ratios = {path: millis[path + suffix] / millis["Floor"] for path in paths}
         table.rows.append({"Case": case + suffix, **ratios, "Target": target, "Goal": goal})
 
@@ -290,7 +282,8 @@ def _sampled_training(shape: tuple[int, int, int]) -> Step:
 def run() -> list[Table]:
     over_floor = Table(
         "Head: time over the three bare products",
-        "From the tables below. trainops is the default; beside it is the head's other path.",
+        "From the tables below. On Hopper, trainops has the loss in the product's epilogue. "
+        "The separate loss is its path on other GPUs.",
     )
     # The ArcFace table comes last, since its profiler slows every later launch.
     return [over_floor, *linear_tables(over_floor), scaling_table(), arcface_table(over_floor)]

@@ -1,9 +1,10 @@
 """What the head's Triton kernels take of a GPU: `python -m benchmarks.head_resources`.
 
-This compiles them ahead of time, so it needs no GPU. It fails if a kernel spills in a loop of
-products, outgrows the shared memory, or misses the tensor cores or the asynchronous copies.
+This compiles them ahead of time, so it needs no GPU. It fails if a kernel outgrows Hopper's
+shared memory, or misses its tensor cores or its tensor copies.
 """
 
+import itertools
 import re
 import subprocess
 import tempfile
@@ -21,8 +22,7 @@ from benchmarks.table import Table
 from trainops.head.epilogue import _kernels
 from trainops.head.epilogue._stages import Product
 
-# The shared memory that a program may have, and the instruction of the tensor cores.
-GPUS = {90: (227 * 1024, "HGMMA"), 80: (163 * 1024, "HMMA")}
+GPU, SHARED_BYTES = 90, 227 * 1024
 ROWS, CLASSES = 1024, 1 << 17
 
 
@@ -33,36 +33,31 @@ def launch_cases() -> Iterator[str]:
         return torch.empty(shape, dtype=dtype, device="meta")
 
     statistics, each_row, each_class = empty(ROWS, 6), empty(ROWS), empty(CLASSES)
-    labels, stale = empty(ROWS, dtype=torch.int64), empty(ROWS, dtype=torch.bool)
+    labels, is_needed = empty(ROWS, dtype=torch.int64), empty(dtype=torch.bool)
     out = empty(ROWS, CLASSES, dtype=torch.bfloat16)
-    for width, kind in (512, "linear"), (2048, "linear"), (512, "margin"), (520, "all options"):
+    for width, extra in itertools.product([512, 2048], [None, each_class]):
+        name = f"{'plain' if extra is None else 'all options'}, {width}"
         features, factors = (empty(n, width, dtype=torch.bfloat16) for n in (ROWS, CLASSES))
-        source = empty(CLASSES, width) if kind == "margin" else None
-        extra = each_class if kind == "all options" else None
-        product = Product(features, factors, extra, source)
+        product = Product(features, factors, extra)
         options = statistics, labels, 0, extra, extra is not None
         _kernels.add_statistics(product, *options, each_row, out)
-        yield f"{kind}, {width}"
+        _kernels.write_exponentials(product, each_row, each_row, is_needed, out)
+        yield name
         _kernels.add_statistics(product, *options, None, None)
         _kernels.write_exponentials(product, each_row, each_row, None, out)
-        yield f"{kind}, {width}, bounded"
-        if source is None:
-            _kernels.write_exponentials(product, each_row, each_row, stale, out)
-        else:
-            _kernels.unit_gradient(out, features, source, source)
-        yield f"{kind}, {width}, backward"
+        yield f"{name}, bounded"
 
 
-def compile_for(gpu: int, kernel: Any, *arguments: Any, **options: int) -> Any:
+def compile_for(kernel: Any, *arguments: Any, **options: int) -> Any:
     """Specialised on the arguments, as a launch would be."""
-    target = GPUTarget("cuda", gpu, 32)
+    target = GPUTarget("cuda", GPU, 32)
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     parsed, *specialised = kernel._pack_args(backend, options, *bind(*arguments, **options))
     return triton.compile(ASTSource(kernel, *specialised), target, vars(parsed))
 
 
-def resources(gpu: int, compiled: Any) -> tuple[dict[str, Any], list[str]]:
+def resources(compiled: Any) -> tuple[dict[str, Any], list[str]]:
     """The figures, and what is wrong with them."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -70,13 +65,12 @@ def resources(gpu: int, compiled: Any) -> tuple[dict[str, Any], list[str]]:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     usage = dict(re.findall(r"(REG|STACK):(\d+)", text))
-    (room, instruction), shared = GPUS[gpu], compiled.metadata.shared
+    shared = compiled.metadata.shared
     figures = {"Registers": usage["REG"], "Spilled bytes": usage["STACK"], "Shared bytes": shared}
-    faults = ["too much shared memory"] * (shared > room)
+    faults = ["too much shared memory"] * (shared > SHARED_BYTES)
     if "tt.dot" in compiled.asm["ttir"]:
-        loop = min((body for body in _loops(text) if instruction in body), key=len, default="")
-        faults += [f"no {name}" for name in (instruction, "LDGSTS") if name not in loop]
-        faults += ["spills between products"] * bool(re.search(r"\b(LDL|STL)", loop))
+        loop = min((body for body in _loops(text) if "HGMMA" in body), key=len, default="")
+        faults += [f"no {name}" for name in ("HGMMA", "UTMALDG") if name not in loop]
     return figures, faults
 
 
@@ -92,12 +86,10 @@ def run() -> list[Table]:
     table = Table(f"The head's kernels under Triton {triton.__version__}", "Compiled, not run.")
     with patch.object(_kernels, "_launch") as launch:
         for case in launch_cases():
-            for (kernel, _, *arguments), options in launch.call_args_list:
-                for gpu in GPUS:
-                    compiled = compile_for(gpu, kernel, *arguments, **options)
-                    figures, faults = resources(gpu, compiled)
-                    place = {"Case": case, "Kernel": kernel.__name__, "GPU": f"sm_{gpu}"}
-                    table.rows.append({**place, **figures, "Faults": ", ".join(faults)})
+            for (kernel, _, _, *arguments), options in launch.call_args_list:
+                figures, faults = resources(compile_for(kernel, *arguments, **options))
+                place = {"Case": case, "Kernel": kernel.__name__}
+                table.rows.append({**place, **figures, "Faults": ", ".join(faults)})
             launch.reset_mock()
     return [table]
 

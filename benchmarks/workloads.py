@@ -65,8 +65,8 @@ def training(
     torch.manual_seed(0)
     with torch.device("cuda"):
         core: Any = workload.make().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if norm == "trainops":
-        trainops.convert_sync_batchnorm(core, group, fuse=True)
+    if norm in ("trainops", "unfused"):
+        trainops.convert_sync_batchnorm(core, group, fuse=norm == "trainops")
     elif norm == "torch sync":
         core = convert_to_torch_sync(core, group)
     if capture == "module":

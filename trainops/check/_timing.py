@@ -50,6 +50,8 @@ def _compare(job: Job, name: str, model: nn.Module, x: Tensor) -> Cost:
     for layer in layers:
         layer.sync = False
     warm_up, rounds, steps = (20, 5, 10) if x.is_cuda else (2, 3, 1)
+    if job.shares_gpu:  # there an exchange waits milliseconds for its turn on the GPU
+        warm_up, rounds, steps = 16, 1, 3
     both = [_step_of(each) for each in (synchronised, local)]
     for step in both:
         _seconds(step, x, warm_up)

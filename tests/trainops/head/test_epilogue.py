@@ -19,6 +19,7 @@ from packaging.version import Version
 from torch.profiler import ProfilerActivity, profile
 
 import trainops
+from tests.trainops.batchnorm.reference import lay_out
 from tests.trainops.head import test_classifier, test_recipes, test_sampling
 from tests.trainops.loss import reference
 from tests.trainops.loss.reference import exact, own_classes, own_rows, relative_error, run_on
@@ -29,6 +30,13 @@ CLASSES, WIDTH = 900, 16  # on three ranks too, the probe sees only a part of a 
 LATE = [280, 580, 899]  # which no probe sees
 SMOOTH = {"label_smoothing": 0.1, "z_loss": 0.01}
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 1e-2}
+
+
+@pytest.fixture(autouse=True)
+def skip_other_gpus(request):
+    is_on_gpu = request.node.get_closest_marker("gpu")
+    if is_on_gpu and _choice.target_of(torch.device("cuda")) not in _choice.TARGETS:
+        pytest.skip("the kernels are for Hopper")
 
 
 @contextmanager
@@ -237,21 +245,11 @@ def test_compiles_as_one_graph(device):
     torch.compiler.reset()
 
 
-@contextmanager
-def folding_every_shape():
+def interpreted():
     from trainops.head.epilogue import _kernels
 
-    with patch.object(_kernels, "FOLD_FROM_CLASSES", 1):
-        yield _kernels
-
-
-def interpreted():
-    with folding_every_shape() as kernels, patch.object(_choice, "takes_kernels", lambda _: True):
-        # Several tiles and steps along each axis, and fewer programs than tiles in a repair.
-        kernels.TILES["narrow"] = kernels.Tile(32, 256, 16, 1, 1, span=2)
-        kernels.TILES["normalising"] = kernels.Tile(8, 256, 16, 1, 1)
-        kernels.TILES["unit gradient"] = kernels.Tile(256, 16, 32, 1, 1)
-        kernels._REPAIR_LANES = 3
+    with patch.object(_choice, "takes_kernels", lambda _: True):
+        _kernels.TILES["narrow"] = _kernels.Tile(32, 256, 16, 1, 1)  # several along each axis
         torch.manual_seed(0)
         every_case("cpu", [], [torch.float32], [None])
         cases = dict(hard_cases())
@@ -273,18 +271,26 @@ def test_the_kernels_in_tritons_interpreter():
 
 @pytest.mark.gpu
 @pytest.mark.memcheck
-def test_kernels_that_fold_the_normalisation():
-    with folding_every_shape(), switched_on("cuda"):
-        for (name, case), size in itertools.product(hard_cases(), [None, 30_000]):
-            if "margin" in case[0]:
-                check_case("cuda", [], name, case, torch.bfloat16, max_workspace_bytes=size)
+def test_kernels_on_misaligned_operands():
+    features, weight = (
+        lay_out(torch.randn(n, 24).cuda().bfloat16(), "misaligned") for n in (9, 300)
+    )
+    head = ShardedClassifier(24, 300, weight=torch.nn.Parameter(weight))
+    target, inputs = torch.arange(9, device="cuda") * 37, [exact(features), exact(weight)]
+    expected = reference.cross_entropy(reference.head_logits(*inputs), target)
+    with switched_on("cuda"):
+        found = torch.autograd.grad(
+            head(features.requires_grad_(), target), [features, head.weight]
+        )
+    for got, wanted in zip(found, torch.autograd.grad(expected, inputs), strict=True):
+        assert relative_error(got, wanted) < 1e-2
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("workspace", [None, 300 << 20])
 @pytest.mark.parametrize("kind", [{}, {"margin": ArcFace(16.0), **SMOOTH}], ids=["linear", "arc"])
 def test_many_tiles_under_autocast(kind, workspace):
-    """Of rows, more than run side by side; of classes, enough to fold, with a ragged end."""
+    """Of rows, more than run side by side; of classes, a ragged end."""
     options = {"width": 512, "max_workspace_bytes": workspace, **kind}
     with switched_on("cuda"):
         test_classifier.check_step(
@@ -327,7 +333,7 @@ def captured_steps():
 
         # `strict` also refuses any wait for the GPU.
         run = trainops.capture_step(step, head, optimizer, strict=True) if is_captured else step
-        with folding_every_shape(), switched_on("cuda"):
+        with switched_on("cuda"):
             batches = ((torch.randn(40, WIDTH), torch.randint(3000, (40,))) for _ in range(30))
             results.append(([run(x.cuda(), y.cuda()) for x, y in batches], head.weight))
     assert run.stats.replays > 10

@@ -10,7 +10,7 @@ from .._chunks import ALIGNMENT, Projection
 # The switch: GPUs such as "sm_90", or "cpu" for the plain stages. Add a GPU only once
 # tests/trainops/head/test_epilogue.py has passed on it, and it gains there:
 # `python -m benchmarks head` times both paths.
-TARGETS: frozenset[str] = frozenset()
+TARGETS: frozenset[str] = frozenset({"sm_90"})
 # Rows times classes. This path has more launches, which a small product does not pay for.
 SMALLEST_PRODUCT = 1 << 28
 

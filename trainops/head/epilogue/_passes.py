@@ -1,8 +1,8 @@
 """One rank's two passes over its classes, each as one op.
 
 A row's shift must be known before its logits, so forward guesses it from a few classes. Only E
-rests on the guess: the statistics are exact. Backward knows each row's peak, and has the product
-redo the rows that the guess missed. The GPU decides that by itself, and as a rule finds none.
+rests on the guess: the statistics are exact. Backward knows each row's peak, and repeats the
+product if the guess missed a row. The GPU decides that by itself, and as a rule finds none.
 
 With smoothing, E has one more row, of the class weights, which carries that term of the gradient
 through the same products.
@@ -58,8 +58,7 @@ def epilogue_statistics(
         del probed
     for chunk in _chunks(projection, workspace_bytes):
         product = None  # frees the last chunk's weights before the next are made
-        is_folded = normalise and stages.folds(len(joined), *weight[chunk].shape)
-        product = _product(projection, chunk, is_folded)
+        product = _product(projection, chunk)
         out = (shift, kept) if chunk.stop <= keep else (None, None)
         stages.add_statistics(
             product, statistics, columns, chunk.start, class_weight, smoothing, *out
@@ -118,20 +117,17 @@ def epilogue_gradients(
 
     for chunk in chunks:
         width, product = chunk.stop - chunk.start, None
-        only = form.is_stale if is_kept and not chunk.start else None
-        is_folded = normalise and stages.folds(rows, width, joined.shape[1])
-        product = _product(projection, chunk, is_folded and only is None, factors)
-        stages.write_exponentials(product, form.shift, form.factor, only, room)
+        is_needed = form.is_stale.any() if is_kept and not chunk.start else None
+        product = _product(projection, chunk, factors)
+        stages.write_exponentials(product, form.shift, form.factor, is_needed, room)
         write_cells(room[:rows, :width], (columns - chunk.start)[None], form.cell[None])
         if smoothing:
             room[rows, :width] = 1 if class_weight is None else class_weight[chunk]
-        if d_weight is not None and is_folded:
-            stages.unit_gradient(room, scaled, weight[chunk].contiguous(), d_weight[chunk])
         for run in aligned_runs(width, width):
             part, classes = room[:, run], slice(chunk.start + run.start, chunk.start + run.stop)
             if d_joined is not None:
                 multiply(part, product.factors[run], d_joined, add=classes.start > 0)
-            if d_weight is not None and not is_folded:
+            if d_weight is not None:
                 multiply(part.T, scaled, d_weight[classes])
                 if normalise:
                     unit_rows_backward(d_weight[classes], weight[classes])
@@ -184,16 +180,10 @@ def _chunks(projection: Projection, workspace_bytes: int | None) -> list[slice]:
     return [slice(start, min(start + width, classes)) for start in range(0, classes, width)]
 
 
-def _product(
-    projection: Projection, chunk: slice, is_folded: bool, factors: Tensor | None = None
-) -> Product:
-    features, weight = projection.features, projection.weight[chunk]
+def _product(projection: Projection, chunk: slice, factors: Tensor | None = None) -> Product:
     bias = None if projection.bias is None else projection.bias[chunk].contiguous()
-    if factors is not None:
-        return Product(features, factors, bias)
-    if is_folded:
-        return Product(features, features.new_empty(weight.shape), bias, weight.contiguous())
-    return Product(features, projection.factors(chunk).contiguous(), bias)
+    factors = projection.factors(chunk).contiguous() if factors is None else factors
+    return Product(projection.features, factors, bias)
 
 
 def _room(joined: Tensor, classes: int, smoothing: bool) -> Tensor:

@@ -19,12 +19,6 @@ class Product(NamedTuple):
     features: Tensor
     factors: Tensor  # the weights, in the features' dtype
     bias: Tensor | None
-    source: Tensor | None = None  # where the stages `fold`: `factors` are to be its unit rows
-
-
-def folds(rows: int, classes: int, width: int) -> bool:
-    """Whether the products of this shape also normalise the weights. Only kernels do."""
-    return False
 
 
 def add_statistics(
@@ -48,17 +42,17 @@ def add_statistics(
 
 
 def write_exponentials(
-    product: Product, shift: Tensor, factor: Tensor, only: Tensor | None, out: Tensor
+    product: Product, shift: Tensor, factor: Tensor, is_needed: Tensor | None, out: Tensor
 ) -> None:
-    """factor * exp(logit - shift), into `only` these rows or all. A factor of 0 gives 0."""
+    """factor * exp(logit - shift), unless `is_needed` holds False. A factor of 0 gives 0."""
     values = _logits(product).sub_(shift[:, None]).exp_().mul_(factor[:, None])
     values.masked_fill_(factor[:, None] == 0, 0)
     into = out[: len(values), : values.shape[1]]
-    into.copy_(values if only is None else values.where(only[:, None], into))
+    into.copy_(values if is_needed is None else values.where(is_needed, into))
 
 
 def _logits(product: Product) -> Tensor:
-    features, factors, bias, _ = product
+    features, factors, bias = product
     dtype = wide(features.dtype)
     logits = features.new_empty((len(features), len(factors)), dtype=dtype)
     torch.mm(features.to(dtype), factors.to(dtype).T, out=logits)  # `out` keeps autocast away
