@@ -10,6 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,8 +102,12 @@ class Observer(private.TorchDispatchMode):
                 self.note("it changes a tensor on the CPU", OUTSIDE)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, clocks: Sequence[tuple[Any, Callable[[Any], None]]] = ()) -> Iterator[None]:
+        """`clocks` come with what sets the variable that holds each."""
         with ExitStack() as stack:
+            for clock, put in clocks:
+                put(partial(self._read_clock, clock))
+                stack.callback(put, clock)
             stack.enter_context(self._noting_waits())
             stack.enter_context(self._noting_output())
             stack.enter_context(register_optimizer_step_pre_hook(self._note_optimizer))
@@ -127,6 +132,14 @@ class Observer(private.TorchDispatchMode):
         self._is_paused = was_paused
         if drawn:
             self.note(f"it draws a random number from {drawn[0]}", _DRAW_OUTSIDE, self.draw_line)
+
+    def _read_clock(self, clock: Callable[[], float]) -> float:
+        caller = sys._getframe(1)
+        if self._user_code.has_file(
+            caller.f_code.co_filename, caller.f_globals.get("__name__", "")
+        ):
+            self.note("it reads the clock", OUTSIDE)
+        return clock()
 
     def _note_optimizer(self, optimizer: object, *_: object) -> None:
         fix = "Pass it to capture_step, and call it as optimizer.step()."

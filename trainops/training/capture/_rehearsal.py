@@ -45,7 +45,10 @@ class Rehearsal:
         staged = Staged(arguments.tensors, device)
         self._at_entry = [leaf.grad for leaf in leaves]
         existing = _allocated() if device.type == "cuda" else None
-        with intercepted(self._watch.eager_objects, self._interlude), observer.watching():
+        with (
+            intercepted(self._watch.eager_objects, self._interlude),
+            observer.watching(self._watch.clocks),
+        ):
             result = arguments.call(function, staged.tensors)
         staged.note_changes()
         staged.write_back(arguments.tensors)

@@ -34,7 +34,11 @@ MOST_DEPTH = 12  # not counting modules inside modules
 _ABSENT = "<absent>"
 _DDP_SETTINGS = ("training", "require_backward_grad_sync", "require_forward_param_sync")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_CLOCKS = (time, time.time, time.perf_counter, time.monotonic)
+_CLOCKS = [
+    getattr(time, name + unit)
+    for name in ("time", "perf_counter", "monotonic", "process_time")
+    for unit in ("", "_ns")
+]
 _MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
 
 Setter = Callable[[Any], None]
@@ -55,6 +59,7 @@ class Watch:
         self.ddps: list[DistributedDataParallel] = []
         self.groups: list[ProcessGroup] = []
         self.eager_objects: list[Any] = []  # optimisers, schedulers and scalers
+        self.clocks: list[tuple[Any, Setter]] = []  # named, perhaps in a branch that never runs
         self.attributes: dict[str, str] = {}  # that the user's code names, with a line
         self._methods = {"__call__", "forward", "__enter__", "__exit__", "__getattr__"}
         self._user_code, self._snapshot = user_code, Snapshot()
@@ -89,6 +94,9 @@ class Watch:
             self.values[name] = token(value)
             if setter:
                 self.setters[name] = setter
+        elif setter and any(value is clock for clock in _CLOCKS):
+            self.values[name] = token(value)
+            self.clocks.append((value, setter))
         elif id(value) in self._seen:
             self.values[name] = self._seen[id(value)][0]
         else:
@@ -136,6 +144,8 @@ class Watch:
             self._visit_eager_object(name, value, depth)
         elif isinstance(value, ProcessGroup):
             self.groups.append(value)
+        elif value is time:
+            self.clocks += [(clock, partial(setattr, time, clock.__name__)) for clock in _CLOCKS]
         elif any(value is clock for clock in _CLOCKS):
             self._refuse("it reads the clock", name, "Do that outside the step.")
         elif (

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -181,6 +182,18 @@ def test_a_rehearsal_names_what_a_replay_would_lose(body, says):
     step = eval(compile(f"lambda x: {body}", "loop.py", "eval"), globals() | space)
     first, second = rehearse(step), rehearse(step)
     assert says in (second.obstacle or second.difference(first))
+
+
+@pytest.mark.parametrize("clock", ["time.time", "time.perf_counter_ns", "monotonic"])
+@pytest.mark.parametrize("profiles", [False, True])
+def test_a_clock_is_an_obstacle_only_if_it_is_read(clock, profiles):
+    """Detectors carry a profiling branch in their forward."""
+    space = {"time": time, "monotonic": time.monotonic, "profiles": profiles}
+    step = eval(compile(f"lambda x: profiles and {clock}()", "loop.py", "eval"), space)
+    before = eval(clock, space)
+    found = watch(step).obstacle or rehearse(step).obstacle
+    assert found.startswith("it reads the clock (loop.py:1)") if profiles else not found
+    assert eval(clock, space) is before
 
 
 def test_churn_blames_a_value_that_is_always_new_but_not_one_that_replays_pay_for():
