@@ -2,7 +2,8 @@
 
 import gc
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +12,13 @@ from torchvision import models
 from .measure import wall_times
 from .table import Table
 from .workloads import RESNETS, Workload, training
+
+VARIANTS = {
+    "trainops": ("trainops", "step", None),
+    "BatchNorm2d": ("BatchNorm2d", "step", None),
+    "BatchNorm2d, compiled": ("BatchNorm2d", "step", "default"),
+    "trainops, compiled": ("trainops", "step", "default"),
+}
 
 
 def _yolo() -> nn.Module:
@@ -40,30 +48,34 @@ def peak_mib(workload: Workload, norm: str) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def run() -> list[Table]:
-    table = Table(
+def measure(workload: Workload, variants: Iterable[str] = VARIANTS) -> dict[str, Any]:
+    ours, plain = peak_mib(workload, "trainops"), peak_mib(workload, "BatchNorm2d")
+    steps = {name: training(workload, *VARIANTS[name]) for name in variants}
+    seconds = wall_times(steps, rounds=3, repeats=10)
+    return {
+        "step": str(workload),
+        **{name: 1e3 * time for name, time in seconds.items()},
+        "speed-up on BatchNorm2d": seconds["BatchNorm2d"] / seconds["trainops"],
+        "MiB, trainops": ours,
+        "MiB, BatchNorm2d": plain,
+    }
+
+
+def table(rows: list[dict[str, Any]]) -> Table:
+    return Table(
         "Captured steps: wall time, milliseconds, and peak MiB",
-        "The steps of `models`, all under capture_step. Compiled is torch.compile of the plain "
-        "model. Memory is the most that an eager step allocates, with weights and optimiser.",
+        "The steps of `models`, all under capture_step. Compiled is torch.compile(model) inside "
+        "it. Memory is the most that an eager step allocates, with weights and optimiser.",
+        rows,
     )
+
+
+def run() -> list[Table]:
+    rows = []
     for workload in workloads():
         torch.compiler.reset()
-        ours, plain = peak_mib(workload, "trainops"), peak_mib(workload, "BatchNorm2d")
-        steps = {norm: training(workload, norm, "step") for norm in ("trainops", "BatchNorm2d")}
-        steps["compiled"] = training(workload, "BatchNorm2d", "step", "default")
-        seconds = wall_times(steps, rounds=3, repeats=10)
-        table.rows.append(
-            {
-                "step": str(workload),
-                **{name: 1e3 * time for name, time in seconds.items()},
-                "speed-up on BatchNorm2d": seconds["BatchNorm2d"] / seconds["trainops"],
-                "speed-up on compiled": seconds["compiled"] / seconds["trainops"],
-                "MiB, trainops": ours,
-                "MiB, BatchNorm2d": plain,
-            }
-        )
-        del steps
-    return [table]
+        rows.append(measure(workload))
+    return [table(rows)]
 
 
 if __name__ == "__main__":

@@ -107,6 +107,7 @@ class LinearLoss(torch.autograd.Function):
             product = joined, weight, bias, *step.epilogue_options()
             arguments = *product, kept, terms, upstream, divisor, needs
             needed = epilogue.epilogue_gradients(*arguments)
+            kept.clear()  # before the exchange takes memory
         elif saved:
             arguments = *factors, step.workspace_bytes, saved[0], *rest
             needed = _passes.head_gradients(*arguments)
