@@ -7,6 +7,7 @@ tests/trainops/runtime/test_torch_private.py has a test for each, which then tel
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -194,19 +195,26 @@ def add_pre_grad_pass(function: Callable[[torch.fx.Graph], None], file: str) -> 
     others = list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
     if any(getattr(other, "function", None) is function for other in others):
         return
+    sources = tuple(sorted(map(str, Path(file).parent.glob("*.py"))))
+    CustomGraphPass.register(_GraphPass)
+    config.pre_grad_custom_pass = _GraphPass(others, function, get_hash_for_files(sources))  # type: ignore[assignment]
 
-    class Pass(CustomGraphPass):
-        def __call__(self, graph: torch.fx.Graph) -> None:
-            for each in *others, function:
-                each(graph)
 
-        def uuid(self) -> Any:
-            keys = [getattr(other, "uuid", lambda: None)() for other in others]
-            sources = tuple(sorted(map(str, Path(file).parent.glob("*.py"))))
-            return None if None in keys else (*keys, get_hash_for_files(sources))
+@dataclass(eq=False)
+class _GraphPass:
+    """torch 2.11 pickles it into the key of its cache, and later versions ask for its `uuid`."""
 
-    Pass.function = staticmethod(function)  # type: ignore[attr-defined]
-    config.pre_grad_custom_pass = Pass()
+    others: list[Any]
+    function: Callable[[torch.fx.Graph], None]
+    digest: bytes
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for each in *self.others, self.function:
+            each(graph)
+
+    def uuid(self) -> Any:
+        keys = [getattr(other, "uuid", lambda: None)() for other in self.others]
+        return None if None in keys else (*keys, self.digest)
 
 
 # Ops and tensors

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pickle
 import time
 import warnings
 from collections import OrderedDict
@@ -253,6 +254,15 @@ def test_add_pre_grad_pass():
             private.add_pre_grad_pass(function, __file__)
         pre_grad_passes(torch.fx.symbolic_trace(nn.ReLU()), [torch.ones(1)])
     assert len(theirs) == len(ours) == 1
+
+
+def test_a_pre_grad_pass_goes_into_the_compilers_cache_key():
+    from torch._inductor import config
+
+    with config.patch(pre_grad_custom_pass=None):
+        private.add_pre_grad_pass(print, __file__)
+        (digest,) = config.pre_grad_custom_pass.uuid()
+        assert digest in pickle.dumps(config.pre_grad_custom_pass)
 
 
 @pytest.mark.gpu
