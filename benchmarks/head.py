@@ -5,7 +5,9 @@ Under torchrun, the ranks divide the given rows, and each holds the given number
 
 import math
 import time
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +28,7 @@ SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
 SAMPLE_RATE = 0.1
 # How often to time the peers that take far longer. Liger can take seconds.
 _FAR_BEHIND = {"eager": 10, "torch, chunked": 3, "Cut CE": 10, "Liger": 1}
-SEPARATE = "separate loss"
+PATHS = {"epilogue": 1, "separate loss": 1 << 62}
 BOUNDED = ", 256 MiB"
 # The time over the floor that the head should reach, and the goal beyond that.
 TARGETS = {
@@ -130,23 +132,21 @@ def _arcface(features: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(MARGIN.scale * cosines.scatter(1, target[:, None], penalised), target)
 
 
-def both_paths(step: Step, suffix: str = "") -> dict[str, Step]:
-    def separate() -> object:
-        before, _choice.TARGETS = _choice.TARGETS, frozenset()
-        try:
+def each_path(step: Step, suffix: str = "") -> dict[str, Step]:
+    def with_limit(smallest: int) -> object:
+        with patch.object(_choice, "SMALLEST_PRODUCT", smallest):
             return step()
-        finally:
-            _choice.TARGETS = before
 
-    return {f"trainops{suffix}": step, f"{SEPARATE}{suffix}": separate}
+    forced = {name + suffix: partial(with_limit, limit) for name, limit in PATHS.items()}
+    return {f"trainops{suffix}": step, **forced}
 
 
 def head_steps(problem: Problem, plain: Loss) -> dict[str, Step]:
     return {
         "Floor": problem.floor(),
-        **both_paths(problem.ours()),
+        **each_path(problem.ours()),
         "compiled": problem.peer(torch.compile(plain, dynamic=False)),
-        **both_paths(problem.ours(WORKSPACE), BOUNDED),
+        **each_path(problem.ours(WORKSPACE), BOUNDED),
         "eager": problem.peer(plain),
     }
 
@@ -193,7 +193,7 @@ def _mean_seconds(warm_step: Step, repeats: int) -> float:
 
 def _add_ratios(table: Table, case: str, millis: dict[str, float], targets: Any) -> None:
     for suffix, (target, goal) in targets.items():
-        paths = "trainops", SEPARATE
+        paths = "trainops", *PATHS
         ratios = {path: millis[path + suffix] / millis["Floor"] for path in paths}
         table.rows.append({"Case": case + suffix, **ratios, "Target": target, "Goal": goal})
 
@@ -282,8 +282,8 @@ def _sampled_training(shape: tuple[int, int, int]) -> Step:
 def run() -> list[Table]:
     over_floor = Table(
         "Head: time over the three bare products",
-        "From the tables below. On Hopper, trainops has the loss in the product's epilogue. "
-        "The separate loss is its path on other GPUs.",
+        "From the tables below. trainops takes one of the two paths beside it. Only Hopper has the "
+        "epilogue: elsewhere both are the separate loss.",
     )
     # The ArcFace table comes last, since its profiler slows every later launch.
     return [over_floor, *linear_tables(over_floor), scaling_table(), arcface_table(over_floor)]

@@ -36,6 +36,8 @@ _INTRODUCTION = """# Benchmarks
 `python -m benchmarks` measures everything and writes this page; `python -m benchmarks NAME` renews
 one part. Peers run in the same process as trainops. Machines differ, so compare ratios. Liger, Cut
 CE and quack are timed if `liger-kernel`, `cut-cross-entropy` and `quack-kernels` are installed.
+quack, Liger's Hopper kernel and torch's chunked loss have never been timed here: the first two need
+`nvidia-cutlass-dsl`, and the last a torch after 2.11.
 `plugins` needs pycuda, `convergence` Debian's `dataset-fashion-mnist`, and the YOLO row
 `ultralytics`.
 `zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.

@@ -70,7 +70,7 @@ class LinearLoss(torch.autograd.Function):
         factors = joined, weight, bias, *step.product_options()
         labels = step.each_label(step.columns), step.row_weight, step.label_smoothing > 0
         projection, workspace, ctx.step = Projection(*factors), step.workspace_bytes, step
-        ctx.in_epilogue = _choice.serves(projection, step.label_weights is not None)
+        ctx.in_epilogue = _choice.serves(projection, workspace, step.label_weights is not None)
         kept: Any
         if ctx.in_epilogue:
             keep = epilogue.kept_classes(projection, workspace) if step.has_backward else 0

@@ -24,6 +24,7 @@ from tests.trainops.head import test_classifier, test_recipes, test_sampling
 from tests.trainops.loss import reference
 from tests.trainops.loss.reference import exact, own_classes, own_rows, relative_error, run_on
 from trainops import ArcFace, CosFace, ShardedClassifier
+from trainops.head._chunks import Projection
 from trainops.head.epilogue import _choice, _passes
 
 CLASSES, WIDTH = 900, 16  # on three ranks too, the probe sees only a part of a shard
@@ -169,6 +170,23 @@ def as_the_other_path_is_tested():
 @pytest.mark.slow
 def test_recipes_sampling_and_bad_labels(ranks):
     ranks(3).run(as_the_other_path_is_tested)
+
+
+@pytest.mark.parametrize(
+    ("shape", "workspace", "expected"),
+    [
+        ((8192, 2048, 131_072), None, True),
+        ((8192, 2048, 131_072), 2 << 30, True),
+        ((8192, 2048, 131_072), 256 << 20, False),
+        ((1024, 512, 1_000_000), None, False),
+    ],
+)
+def test_only_long_products_take_it(shape, workspace, expected):
+    rows, width, classes = shape
+    operands = (torch.empty(n, width, dtype=torch.bfloat16, device="meta") for n in (rows, classes))
+    with patch.object(_choice, "TARGETS", {"meta"}):
+        projection = Projection(*operands, None, False, 1, None)
+        assert _choice.serves(projection, workspace, False) == expected
 
 
 def gathers():

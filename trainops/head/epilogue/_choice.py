@@ -11,19 +11,22 @@ from .._chunks import ALIGNMENT, Projection
 # tests/trainops/head/test_epilogue.py has passed on it, and it gains there:
 # `python -m benchmarks head` times both paths.
 TARGETS: frozenset[str] = frozenset({"sm_90"})
-# Rows times classes. This path has more launches, which a small product does not pay for.
-SMALLEST_PRODUCT = 1 << 28
+# Multiply-adds in one product. This path costs the host more for each chunk of classes, and below
+# this a slow host holds up an eager step for longer than the GPU gains.
+SMALLEST_PRODUCT = 1 << 40
 
 
-def serves(projection: Projection, has_mixed_labels: bool) -> bool:
-    if not TARGETS or has_mixed_labels or projection.sub_centres > 1 or projection.soft_cap:
+def serves(projection: Projection, workspace_bytes: int | None, has_mixed_labels: bool) -> bool:
+    if has_mixed_labels or projection.sub_centres > 1 or projection.soft_cap:
         return False
     features, weight = projection.features, projection.weight
     fits = torch.float16 not in (features.dtype, weight.dtype)  # it lacks the range for E
     if features.is_cuda:  # Triton has no fast product for wider types, or for unaligned rows
         fits = fits and features.dtype == torch.bfloat16 and features.shape[1] % ALIGNMENT == 0
-    is_large = features.shape[0] * weight.shape[0] >= SMALLEST_PRODUCT
-    return fits and is_large and _is_chosen(features.device)
+    cells = features.shape[0] * weight.shape[0]
+    if workspace_bytes is not None:
+        cells = min(cells, workspace_bytes // features.dtype.itemsize)
+    return fits and cells * features.shape[1] >= SMALLEST_PRODUCT and _is_chosen(features.device)
 
 
 def target_of(device: torch.device) -> str:
