@@ -8,6 +8,10 @@ from hypothesis import HealthCheck, settings
 from tests.ranks import Ranks
 
 os.environ["TRAINOPS_REQUIRE_CUDA"] = "1"
+# The workers and ranks fill the cores. With threads that spin for each other, tests take up to four
+# times as long.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded",

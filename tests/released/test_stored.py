@@ -70,6 +70,7 @@ def node_names(tensor):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [unpickle, unpickle_safely, pickled_again])
 @pytest.mark.parametrize("style", FUSED)
 def test_a_fused_model_comes_back_fused_and_trains(style, load, device):
@@ -227,6 +228,7 @@ def test_reports_and_the_engine_record(name, says):
     assert says in str(report) and "<html" in report.to_html()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["marked.onnx", "plugins.onnx"])
 def test_an_onnx_file_still_names_its_layers(name):
     plain, x = plain_model().eval(), models.images()

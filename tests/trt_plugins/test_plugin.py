@@ -104,6 +104,7 @@ def test_nothing_is_broadcast(plugin, inputs, message):
         plugin.launches(tensors(*inputs), tensors(*inputs[:2]), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not installed("cuda"), reason="needs cuda-bindings")
 @pytest.mark.parametrize(
     ("type_", "activation", "architecture"),

@@ -121,6 +121,7 @@ def test_weights_in_a_side_file(tmp_path, exported_as):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -35,6 +35,7 @@ def one_weight(model):
     model.head.weight.data[0] += 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "layer"),
     [(wrong_eps, "bn1"), (stale_statistics, "bn2"), (one_variance, "bn2"), (one_weight, "head")],

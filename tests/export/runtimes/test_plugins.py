@@ -49,6 +49,7 @@ def test_the_files_statistics_go_by_the_same_names(net, exported_as):
         torch.testing.assert_close(stored[layer], own)
 
 
+@pytest.mark.slow
 @without_gpu
 def test_without_a_gpu_it_says_what_is_missing(net, exported_as):
     with pytest.raises(ExportError, match=r"pip install|need a CUDA GPU"):

@@ -44,6 +44,7 @@ def _step(device, activation, frozen, fix_gamma=False):
             assert_near(actual, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("frozen", "fix_gamma"), [(False, False), (False, True), (True, False)])
 def test_matches_float64_torch(device, activation, frozen, fix_gamma):

@@ -183,6 +183,7 @@ def top_classes(device, batches, classes):
         torch.testing.assert_close(whole(features), logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batches", "classes"), [([5], 41), ([2, 7], 41), ([3, 0, 2], 2)])
 def test_topk_and_gather_equal_the_whole_classifier(ranks_on_device, device, batches, classes):
     run_on(ranks_on_device, len(batches), top_classes, device, batches, classes)

@@ -282,7 +282,7 @@ def test_the_kernels_in_tritons_interpreter():
     if triton < Version("3.7") and Version(np.__version__) >= Version("2.4"):
         pytest.skip("this Triton's interpreter needs numpy below 2.4")
     code = f"from {__name__} import interpreted; interpreted()"
-    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
     root = Path(__file__).parents[3]
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, check=True)
 

@@ -120,6 +120,7 @@ def padded(before, after):
     return lambda x: F.pad(x, (before, after), value=torch.nan)[:, before : before + x.shape[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.sanitize
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize(

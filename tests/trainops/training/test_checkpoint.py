@@ -69,6 +69,7 @@ def test_resuming_on_other_ranks_equals_an_unbroken_run(
     torch.testing.assert_close(resumed[0], train(device, range(5), classes), rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_resuming_with_an_fsdp_backbone(ranks, tmp_path):
     ranks(2).run(train, "cpu", range(2), save=tmp_path, fsdp=True)
     resumed = ranks(3).run(train, "cpu", range(2, 5), load=tmp_path, fsdp=True)

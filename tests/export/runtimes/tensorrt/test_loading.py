@@ -29,6 +29,7 @@ def edit_record(engine, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_record", [True, False])
 @pytest.mark.parametrize(
     ("damage", "message"),

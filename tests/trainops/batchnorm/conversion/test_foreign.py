@@ -119,5 +119,6 @@ def _join():
     train(1 + dist.get_rank())
 
 
+@pytest.mark.slow
 def test_join_ends_an_uneven_loop_on_all_ranks(ranks):
     ranks(2).run(_join)

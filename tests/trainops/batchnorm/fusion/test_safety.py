@@ -233,6 +233,7 @@ def test_an_activation_that_is_swapped_for_a_custom_function():
     assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
 
 
+@pytest.mark.slow
 def test_parts_of_a_fused_model_return_tensors():
     model, plain = chain()
     convert_sync_batchnorm(model, fuse=True, fold="always")

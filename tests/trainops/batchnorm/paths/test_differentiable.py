@@ -51,6 +51,7 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("options", [{}, {"fuse": True}, {"fuse": True, "fold": "always"}], ids=str)
 def test_a_gradient_penalty(device, options, training):

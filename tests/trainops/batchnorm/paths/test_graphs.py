@@ -106,6 +106,7 @@ def test_compiled_on_two_ranks(ranks_on_device, device):
     ranks_on_device(2).run(_compiled_on_ranks, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 def test_export(device, training):
     model, plain = fused_with_reference(device)

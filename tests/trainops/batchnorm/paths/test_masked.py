@@ -72,6 +72,7 @@ def test_on_ranks(ranks_on_device, device, case, share):
     ranks_on_device(2).run(check, case, device, share)
 
 
+@pytest.mark.slow
 @pytest.mark.sanitize
 @pytest.mark.parametrize("layout", ["plain", "channels_last"])
 @pytest.mark.parametrize("shape", [(9, 24, 520), (40, 34, 7, 7), (5, 65, 301)], ids=str)

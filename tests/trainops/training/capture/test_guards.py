@@ -72,6 +72,7 @@ def watch(function):
     return Watch({"step": function}, USER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
