@@ -5,9 +5,9 @@ tests/trainops/runtime/test_torch_private.py has a test for each, which then tel
 """
 
 import copy
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -200,7 +200,7 @@ def add_pre_grad_pass(function: Callable[[torch.fx.Graph], None], file: str) -> 
     config.pre_grad_custom_pass = _GraphPass(others, function, get_hash_for_files(sources))  # type: ignore[assignment]
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class _GraphPass:
     """torch 2.11 pickles it into the key of its cache, and later versions ask for its `uuid`."""
 

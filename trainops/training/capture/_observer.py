@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...runtime import _torch_private as private
+from ...runtime._callers import callers
 from ...runtime._torch_private import pytree
 from ._code import UserCode, obstacle
 from ._snapshot import is_plain, token
@@ -134,10 +135,8 @@ class Observer(private.TorchDispatchMode):
             self.note(f"it draws a random number from {drawn[0]}", _DRAW_OUTSIDE, self.draw_line)
 
     def _read_clock(self, clock: Callable[[], float]) -> float:
-        caller = sys._getframe(1)
-        if self._user_code.has_file(
-            caller.f_code.co_filename, caller.f_globals.get("__name__", "")
-        ):
+        module, frame = next(caller for caller in callers() if caller[0] != __name__)
+        if self._user_code.has_file(frame.f_code.co_filename, module):
             self.note("it reads the clock", OUTSIDE)
         return clock()
 
