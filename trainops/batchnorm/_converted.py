@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..runtime import _torch_private as private
 from ._layer import SyncBN
 from .fusion._folding import FUSED, UNFUSED
-from .fusion._scope import is_watched
+from .fusion._scope import Scope
 from .fusion._spellings import module_as_activation
 from .stages._activations import IDENTITY, Activation
 
@@ -81,8 +81,8 @@ class SyncBNAct(_Converted):
             not self._fuses_act
             or drop is None
             or act is None
-            or is_watched(drop)
-            or is_watched(act)
+            or private.is_watched(drop, Scope)
+            or private.is_watched(act, Scope)
         ):
             return None
         if type(drop) is not nn.Identity and not (type(drop) is nn.Dropout and drop.p == 0):

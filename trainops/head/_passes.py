@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..loss import _stages
-from ..loss._mixed import write_cells
 from ..runtime._dtypes import wide
 from ._chunks import ALIGNMENT, Block, Projection, multiply
 from ._unit_rows import unit_rows_backward
@@ -66,8 +65,8 @@ def compute_gradients(
             gradient, logits, target, chunk.start, class_weight, terms, upstream, divisor
         )
         if cells is not None:
-            inside = torch.stack(list(columns)) - chunk.start
-            write_cells(gradient, inside, cells * (upstream / divisor))
+            labels = torch.stack(list(columns))
+            _stages.write_cells(gradient, labels, chunk.start, cells * (upstream / divisor))
         if cap is not None:
             tanh = logits.div_(cap) if in_place else logits / cap
             torch.ops.aten.tanh_backward.grad_input(gradient, tanh, grad_input=gradient)

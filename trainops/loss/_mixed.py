@@ -67,16 +67,6 @@ def label_weights(class_weight: Tensor, labels: Tensor) -> Tensor:
     return class_weight[labels.clamp(0, len(class_weight) - 1)]
 
 
-def write_cells(gradient: Tensor, columns: Tensor, cells: Tensor) -> None:
-    """Leaves out the columns that `gradient` does not have."""
-    if width := gradient.shape[1]:
-        # In turn, since a column that is left out stands in the place of another.
-        for column, cell in zip(columns[..., None], cells[..., None], strict=True):
-            inside = column.clamp(0, width - 1)
-            value = cell.to(gradient.dtype).where(inside == column, gradient.gather(1, inside))
-            gradient.scatter_(1, inside, value)
-
-
 class MixedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -117,5 +107,5 @@ class MixedLoss(torch.autograd.Function):
         _stages.logit_gradient(
             gradient, logits, nowhere, ctx.start, class_weight, terms, upstream, divisor
         )
-        write_cells(gradient, columns, cells * (upstream / divisor))
+        _stages.write_cells(gradient, columns, 0, cells * (upstream / divisor))
         return gradient, *[None] * 11

@@ -158,6 +158,22 @@ def logit_gradient(
         gradient[rows] = at_target.where(is_target, block).mul_(factors[rows, None])
 
 
+@operator("gradient")
+def write_cells(
+    gradient: Tensor,
+    target: Tensor,  # (rows,) or (k, rows). Those that are not in `gradient` are left out.
+    class_start: int,
+    cells: Tensor,  # one for each label
+) -> None:
+    if width := gradient.shape[1]:
+        columns, cells = torch.atleast_2d(target - class_start, cells)
+        # In turn, since a column that is left out stands in the place of another.
+        for column, cell in zip(columns[..., None], cells[..., None], strict=True):
+            inside = column.clamp(0, width - 1)
+            value = cell.to(gradient.dtype).where(inside == column, gradient.gather(1, inside))
+            gradient.scatter_(1, inside, value)
+
+
 @torch.library.register_fake("_trainops_cross_entropy::row_statistics")
 def _(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty((logits.shape[0], 6), dtype=wide(logits.dtype))
@@ -170,6 +186,7 @@ def _(statistics: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.library.register_fake("_trainops_cross_entropy::logit_gradient")
+@torch.library.register_fake("_trainops_cross_entropy::write_cells")
 def _(*_: Any) -> None:
     return None
 

@@ -47,13 +47,18 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def count_hooks(module: nn.Module, ours: type) -> int:
-    """Of those that see the module's input, output or gradients, but for methods of `ours`."""
-    count = len(module._backward_hooks) + len(module._backward_pre_hooks)
-    for hooks in module._forward_hooks, module._forward_pre_hooks:
-        if hooks:
-            count += _count_others(hooks, ours)
-    return count
+def is_watched(module: nn.Module, ours: type) -> bool:
+    """Whether a replaced forward, or hooks that are no methods of `ours`, would see its tensors."""
+    own = module.__dict__
+    if "forward" in own or "_compiled_call_impl" in own:
+        return True
+    before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
+    return bool(
+        own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or (before and _count_others(before, ours))
+        or (after and _count_others(after, ours))
+    )
 
 
 def _count_others(hooks: dict[int, Any], ours: type) -> int:
@@ -100,11 +105,6 @@ def remove_hooks_of(module: nn.Module, ours: type) -> None:
                 module._forward_hooks_always_called.pop(key, None)
 
 
-def is_rerouted(module: nn.Module) -> bool:
-    """Whether calling it runs something else than its class's forward."""
-    return "forward" in module.__dict__ or module._compiled_call_impl is not None
-
-
 def running_modules() -> list[nn.Module]:
     """Those whose call this thread is in, from the innermost outwards."""
     code = nn.Module._call_impl.__code__
@@ -145,9 +145,9 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def saved_tensor_hooks() -> object:
-    """The innermost pair, such as a checkpoint's, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+def autograd_context() -> tuple[bool, object]:
+    """Whether gradients are on, and the innermost saved-tensor hooks, such as a checkpoint's."""
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def is_jit_tracing() -> bool:
@@ -257,8 +257,15 @@ def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_mul(tensors, 1) if tensors else ()
 
 
-# Counts the changes in place. Every fused layer reads it six times, so it is no Python function.
+# Counts the changes in place. It is read often, so it is no Python function.
 version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def marks(tensors: list[Tensor]) -> list[int]:
+    """Their versions, and their device's stream. The public call builds a Stream, which is slow."""
+    first = tensors[0]
+    stream = first.is_cuda and torch._C._cuda_getCurrentRawStream(first.get_device())
+    return [stream, *map(version, tensors)]
 
 
 def tensor_hooks(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -266,20 +273,9 @@ def tensor_hooks(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (*(tensor._backward_hooks or ()),), (*(tensor._post_accumulate_grad_hooks or ()),)
 
 
-def set_gradient_hooks(leaf: Tensor, hooks: dict[int, Any]) -> None:
-    """Quicker than `register_hook`, and past a subclass's `__torch_function__`."""
-    with torch._C.DisableTorchFunctionSubclass():
-        leaf._backward_hooks = hooks
-
-
 def call_without_torch_function(function: Any, *args: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)
-
-
-def current_stream(tensor: Tensor) -> int:
-    """Its address. The public call builds a Stream, which is too slow for every layer."""
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 
 def has_python_dispatch(tensor: Tensor) -> bool:
@@ -301,9 +297,16 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def wrapper_tensor(cls: Any, shape: Sequence[int], **options: Any) -> Any:
-    """An instance of a tensor subclass that has no memory of its own."""
-    return Tensor._make_wrapper_subclass(cls, shape, **options)
+def wrapper_tensor(
+    cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, hooks: Any = None
+) -> Any:
+    """An instance of a tensor subclass that has no memory. Given `hooks`, it takes a gradient."""
+    if hooks is None:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    leaf = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, requires_grad=True)
+    with torch._C.DisableTorchFunctionSubclass():
+        leaf._backward_hooks = hooks
+    return leaf
 
 
 def no_torch_function() -> Any:

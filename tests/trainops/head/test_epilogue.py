@@ -228,10 +228,10 @@ def test_autocast_and_a_ragged_end_of_classes(device):
 
 
 def test_only_rows_that_the_guess_missed_are_redone():
-    forms, form = [], _passes._form
+    forms, form = [], _passes.form_of
     with (
         switched_on("cpu"),
-        patch.object(_passes, "_form", lambda *a: forms.append(form(*a)) or forms[-1]),
+        patch.object(_passes, "form_of", lambda *a: forms.append(form(*a)) or forms[-1]),
     ):
         stale = {}
         for name, case in hard_cases():

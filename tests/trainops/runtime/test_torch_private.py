@@ -104,11 +104,11 @@ def test_a_modules_dicts():
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_count_hooks(kind):
+def test_is_watched_by_hooks(kind):
     module = nn.ReLU()
     with getattr(module, f"register_{kind}_hook")(print):
-        assert private.count_hooks(module, list) == 1
-    assert private.count_hooks(module, list) == 0
+        assert private.is_watched(module, list)
+    assert not private.is_watched(module, list)
 
 
 def test_leave_hooks_uncounted():
@@ -146,10 +146,10 @@ def test_is_in_backward():
     assert seen == [False, True] and private.backward_id() == -1
 
 
-def test_saved_tensor_hooks():
-    with torch.autograd.graph.saved_tensors_hooks(abs, id):
-        assert private.saved_tensor_hooks() == (abs, id)
-    assert private.saved_tensor_hooks() is None
+def test_autograd_context():
+    with torch.autograd.graph.saved_tensors_hooks(abs, id), torch.no_grad():
+        assert private.autograd_context() == (False, (abs, id))
+    assert private.autograd_context() == (True, None)
 
 
 def test_is_jit_tracing():
@@ -205,13 +205,6 @@ def test_tensor_hooks():
     assert private.tensor_hooks(x) == tuple((handle.id,) for handle in handles)
 
 
-def test_set_gradient_hooks():
-    x = torch.ones((), requires_grad=True)
-    private.set_gradient_hooks(x, OrderedDict({0: torch.neg}))
-    x.exp().log().backward()
-    assert x.grad == -1
-
-
 def test_call_without_torch_function():
     class Refusing(torch.Tensor):
         __torch_function__ = classmethod(lambda *_, **__: pytest.fail("it was called"))
@@ -221,12 +214,11 @@ def test_call_without_torch_function():
     )
 
 
-def test_is_rerouted():
+def test_is_watched_by_another_forward():
     compiled, replaced = nn.ReLU(), nn.ReLU()
     compiled.compile(backend="eager")
     replaced.forward = abs
-    assert private.is_rerouted(compiled) and private.is_rerouted(replaced)
-    assert not private.is_rerouted(nn.ReLU())
+    assert private.is_watched(compiled, list) and private.is_watched(replaced, list)
 
 
 def test_switches_mode():
@@ -266,9 +258,9 @@ def test_a_pre_grad_pass_goes_into_the_compilers_cache_key():
 
 
 @pytest.mark.gpu
-def test_current_stream():
+def test_marks():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        assert private.current_stream(torch.ones(1).cuda()) == stream.cuda_stream
+        assert private.marks([torch.ones(1).cuda().neg_()]) == [stream.cuda_stream, 1]
 
 
 def test_storage_at():
@@ -301,10 +293,13 @@ def test_wrapper_tensor():
         __torch_function__ = private.no_torch_function()
         __torch_dispatch__ = classmethod(lambda *_: torch.ones(()))
 
-    wrapper = private.wrapper_tensor(Wrapper, (2, 3), dtype=torch.int8)
+    wrapper = private.wrapper_tensor(Wrapper, (2, 3), torch.int8, "cpu")
     assert (wrapper.shape, wrapper.dtype) == ((2, 3), torch.int8)
     assert type(wrapper.neg()) is torch.Tensor
     assert private.has_python_dispatch(wrapper) and not private.has_python_dispatch(nn.Parameter())
+    leaf = private.wrapper_tensor(Wrapper, (), torch.float32, "cpu", OrderedDict({0: torch.neg}))
+    torch.autograd.backward(leaf, torch.ones(()))
+    assert leaf.grad == -1
 
 
 def _finds_a_group_while_it_lives():

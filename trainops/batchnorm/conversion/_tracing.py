@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ...runtime._torch_private import children, pytree
+from ...runtime._torch_private import autograd_context, children, pytree
 from .._layer import SyncBN
-from ..fusion._placeholder import autograd_context
 
 CONTEXT, STORED, PASSES = "autograd_context", "stored", "passes"  # keys of a node's meta
 

@@ -22,16 +22,18 @@ class Normalised(Work):
         activation: Activation | None = None,
     ) -> None:
         call = begun.call
-        inputs = [call.x, call.weight, call.bias, *(call.convolution or ())]
+        x, inputs = call.x, [call.x, call.weight, call.bias]
+        shape = x.shape
+        self.is_folded = call.convolution is not None
+        if call.convolution is not None:
+            inputs += call.convolution
+            shape = shape[0], call.layer.num_features, *shape[2:]  # type: ignore[assignment]
         if not call.batch_statistics:
             inputs += call.running[:2]
-        inputs += residual.inputs if isinstance(residual, Normalised) else [residual]
-        shape = call.x.shape
-        if call.convolution is not None:
-            shape = shape[0], call.layer.num_features, *shape[2:]  # type: ignore[assignment]
-        super().__init__(permit, inputs, shape, call.x.dtype)
+        if residual is not None:
+            inputs += residual.inputs if isinstance(residual, Normalised) else [residual]
+        super().__init__(permit, [t for t in inputs if t is not None], shape, x.dtype)
         self.begun, self._residual, self._activation = begun, residual, activation
-        self._expected: str = call.layer._fusion or ""
 
     def compute(self) -> Tensor:
         return self.finish(self._activation or IDENTITY)
@@ -54,25 +56,23 @@ class Normalised(Work):
         if self._activation is not None:
             pool = as_pool(function, args[1:], kwargs)
             return pool and self.finish(self._activation, pool)
-        found = as_activation(function, args[1:], kwargs)
-        if found is None or not self._fits(found[0].slopes):
+        if (found := as_activation(function, args[1:], kwargs)) is None:
             return None
-        activation, in_place = found
-        if (
-            self._expected.endswith("max_pool")
-            and self._residual is None
-            and can_be_pooled(activation)
-        ):
+        (activation, in_place), begun, is_bare = found, self.begun, self._residual is None
+        if is_bare and begun.output is not None and activation == begun.call.foreseen:
+            y, begun.output = begun.output, None
+        elif activation.slopes is not None and not self._fits(activation.slopes):
+            return None
+        elif is_bare and _expected(self).endswith("max_pool") and can_be_pooled(activation):
             self.check()
             return _becomes(
-                own if in_place else None, Normalised(self.permit, self.begun, None, activation)
+                own if in_place else None, Normalised(self.permit, begun, None, activation)
             )
-        y = self.finish(activation)
+        else:
+            y = self.finish(activation)
         return own._settle(y) if in_place else y
 
     def _fits(self, slopes: Any) -> bool:
-        if slopes is None:
-            return True
         is_plain = type(slopes) in (Tensor, nn.Parameter) and slopes.device == self.inputs[0].device
         return is_plain and slopes.shape in ((1,), (self.shape[1],))
 
@@ -111,13 +111,12 @@ def _add(left: Any, right: Any, in_place: bool) -> Tensor | None:
     first, second = _work_of(left), _work_of(right)
     if in_place and (first is None or left is right):  # others may hold the tensor that changes
         return None
-    hosts = [
-        (work, other) for work, other in ((first, right), (second, left)) if work and work.is_bare()
-    ]
-    if not hosts:
-        return None
     # The layer that is folded takes the other, which can then do without an output of its own.
-    host, other = max(hosts, key=lambda pair: pair[0].begun.call.convolution is not None)
+    host, other = (first, right) if first and first.is_bare() else (None, None)
+    if second and second.is_bare() and (host is None or second.is_folded > host.is_folded):
+        host, other = second, left
+    if host is None:
+        return None
     if (
         in_place
         and other is left
@@ -130,9 +129,13 @@ def _add(left: Any, right: Any, in_place: bool) -> Tensor | None:
     if (total := host.adding(other)) is None:
         return None
     # An addition with no activation to come is made at once, before other code meets it.
-    if not any("+" in work._expected for work in (first, second) if work):
+    if not ("+" in _expected(first) or "+" in _expected(second)):
         return left._settle(total.compute()) if in_place else total.compute()
     return _becomes(left if in_place else None, total)
+
+
+def _expected(work: Normalised | None) -> str:
+    return (work and work.begun.call.layer._fusion) or ""
 
 
 def _work_of(value: Any) -> Normalised | None:

@@ -67,7 +67,7 @@ class Convolved(Source):
         is_forced: bool,
     ) -> None:
         shape = x.shape[0], convolution.weight.shape[0], *_folding.output_size(x, stride)
-        super().__init__(permit, [x, *convolution], shape, dtype)
+        super().__init__(permit, [t for t in (x, *convolution) if t is not None], shape, dtype)
         self._convolution, self._stride = convolution, stride
         self._autocast, self._is_forced = autocast, is_forced
 

@@ -6,7 +6,6 @@ Its `Work` takes up the ops that can be fused. Any other use makes the value, an
 import weakref
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import _torch_private as private
-from ...runtime._torch_private import pytree
+from ...runtime._torch_private import autograd_context, pytree
 from ._spellings import is_identity
 
 _FIX = "Convert the model again after changing it, or with fuse=False."
@@ -25,17 +24,12 @@ _KNOWN_BEFOREHAND = {
 }
 
 
-def autograd_context() -> tuple[bool, object]:
-    """Changes on entering no_grad or a checkpointed region. Fused work must not cross those."""
-    return torch.is_grad_enabled(), private.saved_tensor_hooks()
-
-
 class Permit(NamedTuple):
     """Lets a module put its work off, during one call of the module that holds the pattern."""
 
     path: tuple[str, ...]
     owner: str
-    context: tuple[bool, object]
+    context: tuple[bool, object]  # fused work must not cross into no_grad or a checkpoint
     made: list["weakref.ref[Placeholder]"]
 
     def __str__(self) -> str:
@@ -46,19 +40,14 @@ class Work:  # no ABC, which would make isinstance slow
     """What a placeholder stands for. It never changes, so several may build on it."""
 
     def __init__(
-        self, permit: Permit, inputs: Sequence[Tensor | None], shape: Any, dtype: torch.dtype
+        self, permit: Permit, inputs: list[Tensor], shape: Any, dtype: torch.dtype
     ) -> None:
-        self.permit, self.shape, self.dtype = permit, shape, dtype
-        self.inputs = [tensor for tensor in inputs if tensor is not None]
-        self._marks = self._mark()
-
-    def _mark(self) -> list[int]:
-        first = self.inputs[0]
-        return [*map(private.version, self.inputs), first.is_cuda and private.current_stream(first)]
+        self.permit, self.inputs, self.shape, self.dtype = permit, inputs, shape, dtype
+        self._marks = private.marks(inputs)
 
     def check(self) -> None:
         """Call it before reading the inputs."""
-        if self._mark() != self._marks:
+        if private.marks(self.inputs) != self._marks:
             raise RuntimeError(
                 f"the fused layer {self.permit} had put off reading its inputs, and one was "
                 f"changed in place, or the CUDA stream was switched. {_FIX}"
@@ -81,13 +70,12 @@ class Placeholder(Tensor):
 
     @staticmethod
     def of(work: Work) -> "Placeholder":
-        learns = work.permit.context[0] and any(map(_requires_grad, work.inputs))
-        options = {"dtype": work.dtype, "device": work.inputs[0].device, "requires_grad": learns}
-        placeholder = private.wrapper_tensor(Placeholder, work.shape, **options)
+        permit, inputs = work.permit, work.inputs
+        trap = _TRAP if permit.context[0] and any(map(_requires_grad, inputs)) else None
+        device = inputs[0].device
+        placeholder = private.wrapper_tensor(Placeholder, work.shape, work.dtype, device, trap)
         placeholder._work = work
-        if learns:
-            private.set_gradient_hooks(placeholder, _TRAP)
-        work.permit.made.append(weakref.ref(placeholder))
+        permit.made.append(weakref.ref(placeholder))
         return placeholder
 
     def _settle(self, value: Tensor) -> Tensor:
@@ -102,7 +90,7 @@ class Placeholder(Tensor):
         for own in args[:2]:
             if type(own) is Placeholder and (work := own._work) is not None:
                 if (
-                    work.is_in_context()
+                    autograd_context() == work.permit.context
                     and (taken := work.take(own, function, args, kwargs)) is not None
                 ):
                     return taken

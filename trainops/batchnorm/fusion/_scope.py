@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime import _torch_private as private
-from ...runtime._torch_private import pytree
+from ...runtime._torch_private import autograd_context, pytree
 from . import _folding
 from ._before import Input, Output
-from ._placeholder import Permit, Placeholder, autograd_context, materialise
+from ._placeholder import Permit, Placeholder, materialise
 
 SCOPE = "_trainops_fusion"  # the attribute of a module that holds its `Scope`
 
@@ -28,11 +28,6 @@ class _Running(threading.local):
 
 
 _running = _Running()
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether others' hooks, or a replaced forward, would see the module's input or output."""
-    return private.count_hooks(module, Scope) > 0 or private.is_rerouted(module)
 
 
 def permit_for(module: nn.Module, x: Any) -> Permit | None:
@@ -102,7 +97,7 @@ class Scope:
             if (stop := private.children(stop).get(name)) is None:
                 return None
         is_known = type(stop) in self.kinds or _holds_routes(stop)
-        return stop if is_known and not is_watched(stop) else None
+        return stop if is_known and not private.is_watched(stop, Scope) else None
 
     @torch.compiler.disable
     def _settle(self, module: nn.Module, output: Any) -> Any:

@@ -30,13 +30,20 @@ def handle_for(call: Call) -> int | None:
 def run(call: Call, handle: int) -> Tensor:
     activation = for_channels(call.activation, call.layer.num_features)
     settings = call.weight, call.bias, call.eps, *activation
-    return native_op("sync_bn")(call.x, call.residual, *call.running, *settings, True, handle, None)
+    return native_op("sync_bn")(call.x, call.residual, *call.running, *settings, True, handle)[0]
 
 
 class NativeBegun(Begun):
+    _kept: Tensor | None = None  # of a folded convolution
+
     def __init__(self, call: Call, handle: int) -> None:
         self.call, self._affine = call, (call.weight, call.bias, call.eps)
         self.can_be_added = call.convolution is None and call.first is None
+        if call.foreseen is not None:
+            self.output, self.moments = native_op("sync_bn")(
+                call.x, None, *call.running, *self._affine, *call.foreseen, True, handle
+            )
+            return
         convolution, first = call.convolution or (None, None), call.first or IDENTITY
         self.moments, self._kept = native_op("begin")(
             call.x, *convolution, *call.running, *self._affine, *first, handle

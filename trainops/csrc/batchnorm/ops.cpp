@@ -103,22 +103,23 @@ void attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
   node->activation = activation;
 }
 
-Tensor sync_bn(const Tensor& x, const Optional& residual, const Optional& mean, const Optional& var,
-               const Optional& batches, std::optional<double> momentum, TRAINOPS_SETTINGS,
-               bool batch_statistics, int64_t handle, Window window) {
+// A whole layer. Returns y, and the moments, from which `finish` can make another output.
+std::tuple<Tensor, Tensor> sync_bn(const Tensor& x, const Optional& residual, const Optional& mean,
+                                   const Optional& var, const Optional& batches,
+                                   std::optional<double> momentum, TRAINOPS_SETTINGS,
+                                   bool batch_statistics, int64_t handle) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
   refuse_forward_mode({&x, &unwrap(residual), &settings.weight, &settings.bias, &settings.slopes});
   const bool needs_nodes = compute_requires_grad(x, residual, weight, bias, slopes);
   const at::NoGradGuard no_grad;
-  Stages stages(x, pool_of(window));
-  const auto [y, moments] = stages.forward(unwrap(residual), settings,
-                                           {unwrap(mean), unwrap(var), unwrap(batches), momentum},
-                                           batch_statistics, Exchange::from_handle(handle));
+  const auto [y, moments] = Stages(x).forward(
+      unwrap(residual), settings, {unwrap(mean), unwrap(var), unwrap(batches), momentum},
+      batch_statistics, Exchange::from_handle(handle));
   if (needs_nodes) {
     attach_statistics(moments, x, settings, batch_statistics, handle);
-    attach_output(y, moments, {unwrap(residual)}, settings, pool_of(window), stages.winners());
+    attach_output(y, moments, {unwrap(residual)}, settings, {}, {});
   }
-  return y;
+  return {y, moments};
 }
 
 // The first half of a layer, up to its exchange. Returns the moments, and what a folded layer

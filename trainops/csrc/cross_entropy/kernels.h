@@ -78,6 +78,14 @@ struct Upstream {
 void logit_gradient(const Shard& shard, const Upstream& upstream, void* gradient,
                     int64_t gradient_stride, cudaStream_t stream);
 
+// `shard.target` and the wide `cells` hold `labels` values: each row's first, then its second, ...
+void write_cells(const Shard& shard, int64_t labels, const void* cells, void* gradient,
+                 cudaStream_t stream);
+
+// As in head/epilogue/_form.py. `guesses` is wide or null, and `form` wide and (5, rows).
+void gradient_form(bool is_double, const Upstream& upstream, const void* guesses, int64_t rows,
+                   double window, void* form, cudaStream_t stream);
+
 // A contiguous matrix.
 struct Matrix {
   Dtype dtype;

@@ -72,6 +72,15 @@ Matrix matrix_of(const Tensor& tensor) {
   return {dtype_of(tensor), tensor.data_ptr(), tensor.size(0), tensor.size(1)};
 }
 
+// `factors` is the loss's gradient, contiguous.
+Upstream upstream_of(const Tensor& terms, const Tensor& factors, const Tensor& divisor,
+                     at::TensorOptions options, int64_t rows) {
+  const bool per_row = factors.dim() > 0;
+  return {checked("terms", terms, options, rows * kTermsColumns),
+          checked("upstream", factors, options, per_row ? rows : 1), per_row,
+          checked("divisor", divisor, options, 1)};
+}
+
 }  // namespace
 
 Tensor row_statistics_op(const Tensor& logits, const Tensor& target, int64_t class_start,
@@ -129,13 +138,34 @@ void logit_gradient_op(const Tensor& gradient, const Tensor& logits, const Tenso
               "gradient must be like the logits");
   if (logits.numel() == 0) return;
   const Tensor factors = upstream.contiguous();
-  const bool per_row = factors.dim() > 0;
-  logit_gradient(shard,
-                 {checked("terms", terms, wide(logits), shard.rows * kTermsColumns),
-                  checked("upstream", factors, wide(logits), per_row ? shard.rows : 1), per_row,
-                  checked("divisor", divisor, wide(logits), 1)},
+  logit_gradient(shard, upstream_of(terms, factors, divisor, wide(logits), shard.rows),
                  gradient.data_ptr(), gradient.stride(0), c10::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+void write_cells_op(const Tensor& gradient, const Tensor& any_target, int64_t class_start,
+                    const Tensor& any_cells) {
+  if (gradient.numel() == 0) return;
+  const c10::cuda::CUDAGuard guard(gradient.device());
+  const Tensor target = any_target.contiguous(), cells = any_cells.contiguous();
+  write_cells(shard_of(gradient, target, class_start, {}), target.numel(),
+              checked("cells", cells, wide(gradient), target.numel()), gradient.data_ptr(),
+              c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+Tensor gradient_form_op(const Tensor& terms, const OptionalTensor& guesses, const Tensor& upstream,
+                        const Tensor& divisor, double window) {
+  const c10::cuda::CUDAGuard guard(terms.device());
+  const int64_t rows = terms.size(0);
+  const Tensor factors = upstream.contiguous(), form = at::empty({5, rows}, wide(terms));
+  if (rows == 0) return form;
+  gradient_form(terms.scalar_type() == at::kDouble,
+                upstream_of(terms, factors, divisor, wide(terms), rows),
+                checked("guesses", guesses, wide(terms), rows), rows, window, form.data_ptr(),
+                c10::cuda::getCurrentCUDAStream());
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return form;
 }
 
 Tensor unit_rows_op(const Tensor& weight, at::ScalarType dtype) {
@@ -201,6 +231,8 @@ TORCH_LIBRARY_IMPL(_trainops_cross_entropy, CUDA, library) {
   library.impl("row_statistics", row_statistics_op);
   library.impl("row_losses", row_losses_op);
   library.impl("logit_gradient", logit_gradient_op);
+  library.impl("write_cells", write_cells_op);
+  library.impl("gradient_form", gradient_form_op);
   library.impl("apply_margin", apply_margin_op);
   library.impl("update_rows", update_rows_op);
   library.impl("unit_rows", unit_rows_op);

@@ -8,19 +8,19 @@ With smoothing, E has one more row, of the class weights, which carries that ter
 through the same products.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...loss._mixed import label_weights, write_cells
-from ...loss._stages import CLASS_MASS, PEAK, operator
+from ...loss._mixed import label_weights
+from ...loss._stages import CLASS_MASS, PEAK, SMOOTHING, TARGET_GRADIENT, operator, write_cells
 from ...runtime._dtypes import wide
 from .._chunks import Projection, aligned_runs, multiply
 from .._passes import room_for_gradients
 from .._unit_rows import unit_rows_backward
 from . import _choice, _stages
+from ._form import form_of
 from ._stages import WINDOW, Product
 
 _PROBED_CLASSES = 256
@@ -93,24 +93,23 @@ def epilogue_gradients(
     """
     projection, stages = Projection(joined, weight, bias, normalise, 1, None), _stages_for(joined)
     chunks, rows = _chunks(projection, workspace_bytes), len(joined)
-    peak, factor, spread, cell = terms.unbind(1)
     if is_kept := bool(kept) and kept[0].numel() > 0:
         # `data`, or autograd would refuse a second backward.
         room, shift, factors = kept[0].data, kept[1], kept[2] if kept[2].numel() else None
     else:
-        room, shift, factors = _room(joined, chunks[0].stop, smoothing), peak, None
+        room, shift, factors = _room(joined, chunks[0].stop, smoothing), None, None
     if smoothing:  # the last row of E takes this from the label's cell as well
         mass = 1 if class_weight is None else label_weights(class_weight, columns)
-        cell = cell + spread * mass
-    form = _form(peak, factor, cell, shift)
-    upstream = upstream / divisor
-    scale = (form.scale * upstream)[:, None]
+        terms, spread = terms.clone(), terms[:, SMOOTHING]
+        terms[:, TARGET_GRADIENT].add_(spread * mass)
+    form = form_of(terms, shift, upstream, divisor)
+    scale = form.scale[:, None]
 
     scaled = joined.new_empty((len(room), joined.shape[1]))
     torch.mul(joined, scale, out=scaled[:rows])
     sums = scale
     if smoothing:
-        spread = (spread * -upstream)[:, None]
+        spread = (spread * -upstream / divisor)[:, None]
         multiply(spread.T.to(joined.dtype), joined, scaled[rows:])
         sums = torch.cat([scale, spread.sum(0, keepdim=True)])
     d_joined, d_weight, d_bias = room_for_gradients(scaled, weight, bias, needs)
@@ -120,7 +119,7 @@ def epilogue_gradients(
         is_needed = form.is_stale.any() if is_kept and not chunk.start else None
         product = _product(projection, chunk, factors)
         stages.write_exponentials(product, form.shift, form.factor, is_needed, room)
-        write_cells(room[:rows, :width], (columns - chunk.start)[None], form.cell[None])
+        write_cells(room[:rows, :width], columns, chunk.start, form.cell)
         if smoothing:
             room[rows, :width] = 1 if class_weight is None else class_weight[chunk]
         for run in aligned_runs(width, width):
@@ -138,31 +137,6 @@ def epilogue_gradients(
         if smoothing:
             d_joined.addcmul_(spread, d_last)
     return [gradient for gradient in (d_joined, d_weight, d_bias) if gradient is not None]
-
-
-class _Form(NamedTuple):
-    """A row's gradient is `scale` times: factor * exp(logit - shift), or at its label `cell`."""
-
-    shift: Tensor
-    factor: Tensor
-    cell: Tensor
-    scale: Tensor
-    is_stale: Tensor  # what forward stored is not of this form
-
-
-def _form(peak: Tensor, factor: Tensor, cell: Tensor, guess: Tensor) -> _Form:
-    """Keeps the guessed shift where E, the label's cell and the scale are all in range."""
-    above = guess - peak
-    scale, size = factor * above.exp(), torch.maximum(factor.abs(), cell.abs())
-    fits = (above < WINDOW) & (size < math.exp(WINDOW) * scale.abs())
-    is_stale = ~fits & (size != 0)  # a row without gradient needs only a scale of 0
-    return _Form(
-        guess.where(fits, peak),
-        factor.masked_fill(fits, 1),
-        (cell / scale).where(fits, cell),
-        scale.where(fits, is_stale),
-        is_stale,
-    )
 
 
 def _stages_for(features: Tensor) -> Any:

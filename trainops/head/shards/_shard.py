@@ -44,7 +44,7 @@ class Shard(Tensor):
         if split.is_whole:
             return rows
         shape = (split.num_classes, *rows.shape[1:])
-        shard = private.wrapper_tensor(Shard, shape, dtype=rows.dtype, device=rows.device)
+        shard = private.wrapper_tensor(Shard, shape, rows.dtype, rows.device)
         shard.rows, shard.place = rows.detach(), split
         return shard
 

@@ -63,7 +63,7 @@ class _CapturedForward(Unwatched):
             return self.__wrapped__(*args, **kwargs)
         device = gpu_of([self._module])
         # A checkpoint around the module is there to save the memory that a graph would hold.
-        is_checkpointed = private.saved_tensor_hooks() is not None or private.is_in_backward()
+        is_checkpointed = private.autograd_context()[1] is not None or private.is_in_backward()
         if device is None or is_enclosed() or is_checkpointed or private.is_jit_tracing():
             return self.__wrapped__(*args, **kwargs)
         with torch.cuda.device(device):

@@ -201,17 +201,18 @@ def changes_the_input(m, x):
     z = m.bn(x)
     if m.flag:
         view.mul_(-1)
-    return z.relu()
+    return m.curve(z)
 
 
+@pytest.mark.parametrize("curve", [F.relu, F.leaky_relu])  # the first is made at the layer's call
 @pytest.mark.parametrize("is_traced", [True, False])
-def test_an_input_that_changes_in_place(is_traced):
+def test_an_input_that_changes_in_place(is_traced, curve):
     model, plain = with_reference(Custom(changes_the_input))
-    model.flag = is_traced
+    model.flag, model.curve, plain.curve = is_traced, curve, curve
     convert_sync_batchnorm(model, fuse=True)
     model.flag = plain.flag = True
     x = torch.randn(3, 4, 5, 5, dtype=torch.float64)
-    if is_traced:
+    if is_traced or curve is F.relu:
         torch.testing.assert_close(model(x), plain(x))
     else:
         with pytest.raises(RuntimeError, match="'bn' of Custom had put off reading its inputs"):
@@ -220,6 +221,25 @@ def test_an_input_that_changes_in_place(is_traced):
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend=fusing_backend([]))
         torch.testing.assert_close(compiled(x), plain(x))
+
+
+@pytest.mark.parametrize(
+    "instead",
+    [
+        lambda z: F.silu(z).mul_(2) + F.silu(z),
+        lambda z: z.relu() * F.silu(z),
+        lambda z: F.silu(z + z.cos()),
+        lambda z: F.silu(z, inplace=True) * z,
+        lambda z: torch.no_grad()(F.silu)(z) * F.silu(z),
+    ],
+    ids=["twice", "another first", "after a sum", "in place", "without a gradient"],
+)
+def test_what_follows_is_not_what_conversion_saw(device, instead):
+    model, plain = with_reference(Custom(lambda m, x: m.curve(m.bn(x))), device)
+    model.curve = F.silu
+    assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "silu"}
+    model.curve = plain.curve = instead
+    assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
 
 
 def chain():
