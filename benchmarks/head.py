@@ -28,7 +28,7 @@ SGD: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
 SAMPLE_RATE = 0.1
 # How often to time the peers that take far longer. Liger can take seconds.
 _FAR_BEHIND = {"eager": 10, "torch, chunked": 3, "Cut CE": 10, "Liger": 1}
-PATHS = {"epilogue": 1, "separate loss": 1 << 62}
+PATHS = {"epilogue": True, "separate loss": False}
 BOUNDED = ", 256 MiB"
 # The time over the floor that the head should reach, and the goal beyond that.
 TARGETS = {
@@ -133,11 +133,11 @@ def _arcface(features: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def each_path(step: Step, suffix: str = "") -> dict[str, Step]:
-    def with_limit(smallest: int) -> object:
-        with patch.object(_choice, "SMALLEST_PRODUCT", smallest):
+    def forcing(gains: bool) -> object:
+        with patch.object(_choice, "gains", lambda *_: gains):
             return step()
 
-    forced = {name + suffix: partial(with_limit, limit) for name, limit in PATHS.items()}
+    forced = {name + suffix: partial(forcing, gains) for name, gains in PATHS.items()}
     return {f"trainops{suffix}": step, **forced}
 
 

@@ -13,6 +13,7 @@ from .fusion import _compiler_pass
 from .fusion._folding import FUSED, UNFUSED
 from .fusion._placeholder import materialise
 from .fusion._run import run_fused
+from .fusion._usual import run_usual
 from .paths import _choice, _debug
 from .paths._call import NO_UPDATE, Call, Running
 from .paths._compiled import is_compiling_to_run
@@ -138,7 +139,9 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
             if self._fusion_level() and is_compiling_to_run():
                 _compiler_pass.install()
         elif mask is None:
-            return run_fused(self, x, residual, activation, may_wait)
+            is_plain = type(x) is Tensor and residual is None
+            y = run_usual(self, x, activation, may_wait) if is_plain else None
+            return run_fused(self, x, residual, activation, may_wait) if y is None else y
         else:
             x, residual = materialise(x), materialise(residual)
         check_input(x, self.num_features)

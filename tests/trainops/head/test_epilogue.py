@@ -178,7 +178,10 @@ def test_recipes_sampling_and_bad_labels(ranks):
         ((8192, 2048, 131_072), None, True),
         ((8192, 2048, 131_072), 2 << 30, True),
         ((8192, 2048, 131_072), 256 << 20, False),
-        ((1024, 512, 1_000_000), None, False),
+        ((1024, 512, 1_000_000), None, True),
+        ((1024, 512, 1_000_000), 256 << 20, True),
+        ((1024, 512, 1_000_000), 64 << 20, False),
+        ((1024, 512, 300_000), None, False),
     ],
 )
 def test_only_long_products_take_it(shape, workspace, expected):

@@ -14,6 +14,10 @@ from ._spellings import ADDS, ADDS_IN_PLACE, as_activation, as_pool
 class Normalised(Work):
     """`bn(x) + residual`, or, while it waits for a pool, `activation(bn(x))`."""
 
+    is_folded = False
+    _residual: "Tensor | Normalised | None" = None
+    _activation: Activation | None = None
+
     def __init__(
         self,
         permit: Permit,
@@ -24,8 +28,8 @@ class Normalised(Work):
         call = begun.call
         x, inputs = call.x, [call.x, call.weight, call.bias]
         shape = x.shape
-        self.is_folded = call.convolution is not None
         if call.convolution is not None:
+            self.is_folded = True
             inputs += call.convolution
             shape = shape[0], call.layer.num_features, *shape[2:]  # type: ignore[assignment]
         if not call.batch_statistics:
@@ -56,23 +60,21 @@ class Normalised(Work):
         if self._activation is not None:
             pool = as_pool(function, args[1:], kwargs)
             return pool and self.finish(self._activation, pool)
-        if (found := as_activation(function, args[1:], kwargs)) is None:
+        found = as_activation(function, args[1:], kwargs)
+        if found is None or not self._fits(found[0].slopes):
             return None
-        (activation, in_place), begun, is_bare = found, self.begun, self._residual is None
-        if is_bare and begun.output is not None and activation == begun.call.foreseen:
-            y, begun.output = begun.output, None
-        elif activation.slopes is not None and not self._fits(activation.slopes):
-            return None
-        elif is_bare and _expected(self).endswith("max_pool") and can_be_pooled(activation):
+        activation, in_place = found
+        awaits_pool = self._residual is None and _expected(self).endswith("max_pool")
+        if awaits_pool and can_be_pooled(activation):
             self.check()
-            return _becomes(
-                own if in_place else None, Normalised(self.permit, begun, None, activation)
-            )
-        else:
-            y = self.finish(activation)
+            activated = Normalised(self.permit, self.begun, None, activation)
+            return becomes(own if in_place else None, activated)
+        y = self.finish(activation)
         return own._settle(y) if in_place else y
 
     def _fits(self, slopes: Any) -> bool:
+        if slopes is None:
+            return True
         is_plain = type(slopes) in (Tensor, nn.Parameter) and slopes.device == self.inputs[0].device
         return is_plain and slopes.shape in ((1,), (self.shape[1],))
 
@@ -94,17 +96,16 @@ class Normalised(Work):
                 self.check(), theirs.check()  # type: ignore[func-returns-value]
                 return Normalised(self.permit, self.begun, theirs)
         other = materialise(other)
-        if type(other) not in (Tensor, nn.Parameter) or other.is_inference() or other.is_sparse:
-            return None
-        alike = (other.shape, other.dtype, other.device) == (
-            self.shape,
-            self.dtype,
-            self.inputs[0].device,
-        )
-        if not alike or not self.begun.takes(other):
+        is_plain = type(other) in (Tensor, nn.Parameter)
+        if not (is_plain and self._is_alike(other) and self.begun.takes(other)):
             return None
         self.check()
         return Normalised(self.permit, self.begun, other)
+
+    def _is_alike(self, other: Tensor) -> bool:
+        own = self.shape, self.dtype, self.inputs[0].device
+        is_dense = not (other.is_inference() or other.is_sparse)
+        return is_dense and (other.shape, other.dtype, other.device) == own
 
 
 def _add(left: Any, right: Any, in_place: bool) -> Tensor | None:
@@ -131,7 +132,7 @@ def _add(left: Any, right: Any, in_place: bool) -> Tensor | None:
     # An addition with no activation to come is made at once, before other code meets it.
     if not ("+" in _expected(first) or "+" in _expected(second)):
         return left._settle(total.compute()) if in_place else total.compute()
-    return _becomes(left if in_place else None, total)
+    return becomes(left if in_place else None, total)
 
 
 def _expected(work: Normalised | None) -> str:
@@ -143,7 +144,7 @@ def _work_of(value: Any) -> Normalised | None:
     return work if isinstance(work, Normalised) else None
 
 
-def _becomes(changed: Placeholder | None, work: Normalised) -> Placeholder:
+def becomes(changed: Placeholder | None, work: Normalised) -> Placeholder:
     if changed is None:
         return Placeholder.of(work)
     changed._work = work

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..paths import _choice
-from ..stages._activations import WITHOUT_OPTIONS, Activation
+from ..stages._activations import Activation
 from ..stages._settings import check_input, fit_residual
 from ._after import Normalised
 from ._before import Source
@@ -31,10 +31,10 @@ def run_fused(
     if call.batch_statistics and layer._was_folded != (call.convolution is not None):
         layer._was_folded = call.convolution is not None
 
-    may_wait = may_wait and residual is None and activation.is_identity()
-    if may_wait and (permit := permit_for(layer, call.x)) and _choice.can_begin(call):
-        if source is None and call.batch_statistics:
-            call.foreseen = WITHOUT_OPTIONS.get(layer._fusion)
+    permit = None
+    if may_wait and residual is None and activation.is_identity() and _choice.can_begin(call):
+        permit = permit_for(layer, call.x)
+    if permit is not None:
         return Placeholder.of(Normalised(permit, _choice.begin(call)))
     if source is not None:
         return Normalised(source.permit, _choice.begin(call)).finish(activation)

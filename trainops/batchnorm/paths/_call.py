@@ -26,8 +26,6 @@ class Call:
     # What the layer normalises in place of x. Only a call that is begun has one of these.
     convolution: Convolution | None = None
     first: Activation | None = None
-    # What conversion saw after the layer. Its output comes with the first half, at no more cost.
-    foreseen: Activation | None = None
     mask: Tensor | None = None  # such a call is never fused
 
     def __init__(
@@ -62,7 +60,6 @@ class Begun(ABC):
 
     call: Call
     moments: Tensor | None = None  # its autograd node holds the exchange of backward
-    output: Tensor | None = None  # through the call's foreseen activation, until it is taken
     can_be_added = False  # to another of its class, without an output of its own
 
     def takes(self, tensor: Tensor | None) -> bool:

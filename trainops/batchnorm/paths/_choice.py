@@ -61,7 +61,7 @@ def begin(call: Call) -> Begun:
 
 def _first_half(call: Call) -> Begun:
     if (handle := _native.handle_for(call)) is not None:
-        return _native.NativeBegun(call, handle)
+        return _native.begin(call, handle)
     return _halves.ComposedBegun(call)
 
 

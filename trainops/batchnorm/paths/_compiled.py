@@ -183,6 +183,9 @@ def _differentiate(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...
     settings = *learned, *ctx.options, slopes, ctx.window, ctx.exchange
     dx, *present = BACKWARD(dy, x, gate, moments, kept, *settings, True)
     *gradients, dslopes = [None if t is None else present.pop(0) for t in rest[:5]]
+    if (matrix := learned[0]) is not None and matrix.is_contiguous():
+        # DDP wants the gradient to share the strides of the weight's sides of 1.
+        gradients[0] = gradients[0].as_strided(matrix.shape, matrix.stride())  # type: ignore[union-attr]
     dresidual = (present[0] if present else dy) if ctx.has_residual else None
     return dx, dresidual, *gradients, *[None] * 5, dslopes, None, None, None
 

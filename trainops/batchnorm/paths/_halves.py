@@ -47,8 +47,6 @@ class ComposedBegun(Begun):
         self._tensors = call.x, call.weight, call.bias, *(call.convolution or (None, None))
         self.moments = _Statistics.apply(self._between, *self._tensors)
         update_running(self._between.moments, *call.running)
-        if call.foreseen is not None:
-            self.output = self.finish(None, call.foreseen, None)
 
     def finish(self, residual: Any, activation: Activation, pool: Pool | None) -> Tensor:
         activation = for_channels(activation, self.call.layer.num_features)

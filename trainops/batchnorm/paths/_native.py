@@ -14,7 +14,8 @@ from ._compiled import SETTINGS, Arguments
 from ._labels import label_of
 from ._nccl import exchange_handle, group_of, labelled, native_op
 
-_NO_OTHER_LAYER = None, None, None, 0.0
+NO_CONVOLUTION = None, None
+NO_OTHER_LAYER = None, None, None, 0.0
 
 
 def handle_for(call: Call) -> int | None:
@@ -33,27 +34,24 @@ def run(call: Call, handle: int) -> Tensor:
     return native_op("sync_bn")(call.x, call.residual, *call.running, *settings, True, handle)[0]
 
 
-class NativeBegun(Begun):
-    _kept: Tensor | None = None  # of a folded convolution
+def begin(call: Call, handle: int) -> Begun:
+    convolution, first = call.convolution or NO_CONVOLUTION, call.first or IDENTITY
+    settings = call.weight, call.bias, call.eps, *first
+    found = native_op("begin")(call.x, *convolution, *call.running, *settings, handle)
+    return NativeBegun(call, *found)
 
-    def __init__(self, call: Call, handle: int) -> None:
-        self.call, self._affine = call, (call.weight, call.bias, call.eps)
+
+class NativeBegun(Begun):
+    def __init__(self, call: Call, moments: Tensor, kept: Tensor | None = None) -> None:
+        self.call, self.moments, self._kept = call, moments, kept
+        self._affine = call.weight, call.bias, call.eps
         self.can_be_added = call.convolution is None and call.first is None
-        if call.foreseen is not None:
-            self.output, self.moments = native_op("sync_bn")(
-                call.x, None, *call.running, *self._affine, *call.foreseen, True, handle
-            )
-            return
-        convolution, first = call.convolution or (None, None), call.first or IDENTITY
-        self.moments, self._kept = native_op("begin")(
-            call.x, *convolution, *call.running, *self._affine, *first, handle
-        )
 
     def finish(self, residual: Any, activation: Activation, pool: Pool | None) -> Tensor:
         call = self.call
         activation = call.first or for_channels(activation, call.layer.num_features)
         fused = pool if pool and self.can_be_added and pool.fits_kernels(call.x) else None
-        addend = residual, *_NO_OTHER_LAYER
+        addend = residual, *NO_OTHER_LAYER
         if type(residual) is NativeBegun:
             addend = residual.call.x, residual.moments, *residual._affine  # type: ignore[assignment]
         y = native_op("finish")(

@@ -204,15 +204,15 @@ def changes_the_input(m, x):
     return m.curve(z)
 
 
-@pytest.mark.parametrize("curve", [F.relu, F.leaky_relu])  # the first is made at the layer's call
+@pytest.mark.parametrize("curve", [F.relu, F.leaky_relu])
 @pytest.mark.parametrize("is_traced", [True, False])
-def test_an_input_that_changes_in_place(is_traced, curve):
-    model, plain = with_reference(Custom(changes_the_input))
+def test_an_input_that_changes_in_place(device, is_traced, curve):
+    model, plain = with_reference(Custom(changes_the_input), device)
     model.flag, model.curve, plain.curve = is_traced, curve, curve
     convert_sync_batchnorm(model, fuse=True)
     model.flag = plain.flag = True
-    x = torch.randn(3, 4, 5, 5, dtype=torch.float64)
-    if is_traced or curve is F.relu:
+    x = torch.randn(3, 4, 5, 5, dtype=torch.float64, device=device)
+    if is_traced or (x.is_cuda and curve is F.relu):  # which the kernels make at the layer's call
         torch.testing.assert_close(model(x), plain(x))
     else:
         with pytest.raises(RuntimeError, match="'bn' of Custom had put off reading its inputs"):
@@ -240,6 +240,24 @@ def test_what_follows_is_not_what_conversion_saw(device, instead):
     assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "silu"}
     model.curve = plain.curve = instead
     assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
+
+
+def changes_the_residual(m, x):
+    residual = x * 2
+    total = m.bn(x) + residual
+    if m.flag:
+        residual.neg_()
+    return total.relu()
+
+
+def test_a_residual_that_changes_in_place(device):
+    model, plain = with_reference(Custom(changes_the_residual), device)
+    model.flag = plain.flag = False
+    assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "add+relu"}
+    assert_same_step(model, plain, x := torch.randn(3, 4, 5, 5))
+    model.flag = True
+    with pytest.raises(RuntimeError, match="had put off reading its inputs"):
+        model(x.to(model.bn.weight))
 
 
 def chain():
