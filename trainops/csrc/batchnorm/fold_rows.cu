@@ -1,9 +1,7 @@
 // Products with a row of output for each row of input: forward, its recomputation, and dx.
 #include <algorithm>
 
-#include "channel.cuh"
-#include "fold.h"
-#include "mma.cuh"
+#include "fold_epilogue.cuh"
 
 namespace trainops::batchnorm {
 namespace {
@@ -16,8 +14,6 @@ constexpr int kDepthChunks = kDepth / kChunk;
 
 template <int kColumns>
 constexpr int kSlotBytes = (kRows + kColumns) * kDepth * 2;
-
-enum class Epilogue { kLinear, kCurved, kThroughCurve, kInputGradient };
 
 struct Operand {
   const void* values;   // (rows, depth)
@@ -35,15 +31,6 @@ struct Product {
   const float *factors, *constants;
   int64_t mask_pitch;
 };
-
-// (scale, shift), in float: doubles would take longer than the product on most GPUs.
-__device__ float2 affine_of(const Layer& layer, const double* moments, int channels, int channel,
-                            float bias) {
-  const Entry entry = read_entry(moments, channels, channel);
-  const float variance = float(entry.second) / float(entry.count);
-  const float scale = float(read(layer.weight, channel, 1)) * rsqrtf(variance + float(layer.eps));
-  return {scale, float(read(layer.bias, channel, 0)) - float(entry.first - bias) * scale};
-}
 
 template <Epilogue kEpilogue>
 __device__ float4 coefficients_of(const Product& p, int column) {
@@ -73,26 +60,6 @@ __device__ void copy_tile(char* to, const void* matrix, int64_t first_row, int64
   for (int down = 0; down < kTileRows; down += kAtOnce) {
     copy_chunk(to + down * kChunks * 16, from + (down < left ? down * pitch : 0), down < left);
   }
-}
-
-// Applies a linear activation, two values at a time. Returns their bits of the mask.
-template <typename T>
-__device__ uint8_t activate(Chunk& z, float slope, float ceiling) {
-  const Two<T> zero = as_two<T>(0), limit = as_two<T>(pack<T>(ceiling, ceiling));
-  const Two<T> top = isnan(ceiling) ? as_two<T>(pack<T>(INFINITY, INFINITY)) : limit;
-  uint32_t bits = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const Two<T> pair = as_two<T>(z.word[i]);
-    const uint32_t passes = __hgtu2_mask(pair, zero) & __hltu2_mask(pair, limit);
-    bits |= passes & 0x00100001 << i;
-    if (slope == 0) {
-      z.word[i] = as_word(__hmin2_nan(__hmax2_nan(pair, zero), top));
-    } else {
-      z.word[i] = leaky<T>(z.word[i], passes, slope);
-    }
-  }
-  return bits | bits >> 16;
 }
 
 template <int kColumns>
@@ -215,9 +182,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks<kColumns>) rows_kernel(const
     } else {
       with_curve<Family::kCurved>(p.layer.activation.curve, [&](auto curve) {
         finish_with([&](float sum, float dy, float4 c) {
-          const Point<float> point = shape.at(curve, fmaf(sum, c.x, c.y));
-          if constexpr (kEpilogue == Epilogue::kCurved) return point.value;
-          return through<decltype(curve)::value>(dy, point.derivative);
+          return on_curve<kEpilogue>(shape, curve, fmaf(sum, c.x, c.y), dy);
         });
       });
     }
@@ -256,6 +221,10 @@ void launch(const Fold& fold, const Product& p) {
 template <Epilogue kEpilogue>
 void launch_forward(const Fold& fold, const Layer& layer, const Kept& kept,
                     const FoldedData& data) {
+  const bool has_residual = kEpilogue == Epilogue::kLinear && data.residual.values;
+  if (fold.inputs <= kMostNarrowInputs && !has_residual) {
+    return launch_narrow<kEpilogue>(fold, layer, kept, data);
+  }
   Product p{fold.rows,   fold.outputs, {data.x, kept.weights, fold.inputs}, {}, layer,
             kept.biases, data};
   p.mask_pitch = mask_pitch(fold.outputs);

@@ -112,6 +112,7 @@ def check(model, tensors, wrap=lambda m: None, is_folded=True, ranks=None, **cha
         ((72, 24), (5, 7, 7), {"activation": "leaky_relu", "add": "tensor"}),
         ((16, 96), (2, 31, 32), {"activation": "hardswish", "bias": True}),
         ((8, 16), (4, 13, 17), {"activation": "gelu", "stride": 2}),
+        ((8, 1032), (8, 17, 17), {"activation": "silu"}),  # a warp of few inputs takes two turns
         ((32, 64), (4, 8, 8), {"activation": "mish", "add": "tensor"}),
     ],
 )
@@ -198,9 +199,12 @@ def test_compiled(options):
     torch.compiler.reset()
     model, graphs = Tail(16, 32, **options), []
     tensors = inputs_for(model, (4, 9, 9), "cuda", torch.bfloat16)
-    check(
-        model, tensors, lambda m: torch.compile(m, fullgraph=True, backend=fusing_backend(graphs))
-    )
+    weight = check(
+        model.to(memory_format=torch.channels_last),
+        tensors,
+        lambda m: torch.compile(m, fullgraph=True, backend=fusing_backend(graphs)),
+    ).conv.weight
+    assert weight.grad.stride() == weight.stride() == (16, 1, 16, 16)  # or DDP warns
     assert not any(name in graphs[0] for name in ("conv2d(", "relu(", "silu("))
 
 
