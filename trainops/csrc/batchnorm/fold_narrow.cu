@@ -11,6 +11,7 @@
 namespace trainops::batchnorm {
 namespace {
 
+// With more blocks or lines, the curved activations spill registers.
 constexpr int kWarps = 8, kBlocks = 3, kColumns = 32;
 constexpr int kLines = 2, kRows = 8 * kLines;  // a lane has one in eight of a warp's rows
 
@@ -62,7 +63,8 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) narrow_kernel(const Narr
       for (int i = 0; i < kLines; ++i) {
         if (8 * i < left && within < inputs) x[i] = load_chunk(from + 8 * i * inputs);
         if (kEpilogue == Epilogue::kThroughCurve && 8 * i < own_left) {
-          y[i] = load_chunk(static_cast<const T*>(p.data.residual.values) + offset + 8 * i * outputs);
+          const T* const dy = static_cast<const T*>(p.data.residual.values);
+          y[i] = load_chunk(dy + offset + 8 * i * outputs);
         }
       }
 #pragma unroll
