@@ -102,12 +102,10 @@ class LinearLoss(torch.autograd.Function):
         factors = joined, weight, bias, *step.product_options()
         labels = step.each_label(step.columns), step.row_weight
         rest = (*labels, terms, cells, upstream, divisor, needs)
-        arguments: tuple[Any, ...]
         if ctx.in_epilogue:
             product = joined, weight, bias, *step.epilogue_options()
-            arguments = *product, kept, terms, upstream, divisor, needs
-            needed = epilogue.epilogue_gradients(*arguments)
-            kept.clear()  # before the exchange takes memory
+            needed = epilogue.epilogue_gradients(*product, kept, terms, upstream, divisor, needs)
+            kept = []  # before the exchange takes memory
         elif saved:
             arguments = *factors, step.workspace_bytes, saved[0], *rest
             needed = _passes.head_gradients(*arguments)

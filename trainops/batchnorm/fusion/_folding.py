@@ -43,7 +43,10 @@ def count_rows(x: Tensor, stride: int) -> int:
 
 
 def _fits_kernels(inputs: int, outputs: int) -> bool:
-    return inputs % 8 == outputs % 8 == 0 and inputs <= MOST_INPUTS and outputs <= MOST_OUTPUTS
+    # dx is the difference of two products that grow with the outputs. Past 16 an input, their
+    # rounding would be larger than that of torch's own dx.
+    most_outputs = min(MOST_OUTPUTS, 16 * inputs)
+    return inputs % 8 == outputs % 8 == 0 and inputs <= MOST_INPUTS and outputs <= most_outputs
 
 
 @functools.cache

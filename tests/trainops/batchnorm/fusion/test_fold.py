@@ -112,13 +112,19 @@ def check(model, tensors, wrap=lambda m: None, is_folded=True, ranks=None, **cha
         ((72, 24), (5, 7, 7), {"activation": "leaky_relu", "add": "tensor"}),
         ((16, 96), (2, 31, 32), {"activation": "hardswish", "bias": True}),
         ((8, 16), (4, 13, 17), {"activation": "gelu", "stride": 2}),
-        ((8, 1032), (8, 17, 17), {"activation": "silu"}),  # a warp of few inputs takes two turns
+        ((24, 200), (8, 31, 31), {"activation": "silu"}),  # a warp of few inputs takes two turns
         ((32, 64), (4, 8, 8), {"activation": "mish", "add": "tensor"}),
     ],
 )
 def test_equals_torch(device, dtype, channels, shape, options):
     model = Tail(*channels, **options)
     check(model, inputs_for(model, shape, device, dtype))
+
+
+@pytest.mark.parametrize(("device", "dtype"), HALF)
+def test_an_expansion_that_would_lose_digits_is_not_folded(device, dtype):
+    model = Tail(8, 1032, "silu")
+    check(model, inputs_for(model, (8, 17, 17), device, dtype), is_folded=False)
 
 
 @PLACES
