@@ -11,10 +11,9 @@ from .._chunks import ALIGNMENT, Projection
 # tests/trainops/head/test_epilogue.py has passed on it, and it gains there:
 # `python -m benchmarks head` times both paths.
 TARGETS: frozenset[str] = frozenset({"sm_90"})
-# Multiply-adds in one product. This path costs the host a millisecond more, and below this that
-# holds up an eager step for longer than the GPU gains.
+# Multiply-adds in one product. This path costs the host more for each chunk of classes, and below
+# this a slow host holds up an eager step for longer than the GPU gains.
 SMALLEST_PRODUCT = 1 << 38
-NARROW = 1024  # up to this many features, the loss weighs most beside the product
 
 
 def serves(projection: Projection, workspace_bytes: int | None, has_mixed_labels: bool) -> bool:
@@ -30,10 +29,8 @@ def serves(projection: Projection, workspace_bytes: int | None, has_mixed_labels
 def gains(projection: Projection, workspace_bytes: int | None) -> bool:
     (rows, width), itemsize = projection.features.shape, projection.features.dtype.itemsize
     cells = rows * projection.weight.shape[0]
-    if workspace_bytes is not None and (in_chunk := workspace_bytes // itemsize) < cells:
-        # Each chunk costs the host three launches, and its product runs twice: over many features,
-        # cuBLAS gains more on that than the separate loss costs.
-        cells = min(cells, 8 * in_chunk) if width <= NARROW else 0
+    if workspace_bytes is not None:
+        cells = min(cells, workspace_bytes // itemsize)
     return cells * width >= SMALLEST_PRODUCT
 
 

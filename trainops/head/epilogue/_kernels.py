@@ -17,7 +17,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...loss import _stages as loss
 from . import _stages
-from ._choice import NARROW
 from ._stages import Product
 
 
@@ -31,7 +30,7 @@ class Tile(NamedTuple):
 
 # From `python -m benchmarks.head_tiles`.
 TILES = {
-    "narrow": Tile(128, 256, 64, 8, 4),
+    "narrow": Tile(128, 256, 64, 8, 4),  # up to 1024 features, where the epilogue weighs most
     "wide": Tile(128, 256, 64, 8, 3),
 }
 
@@ -76,7 +75,7 @@ def write_exponentials(
 
 
 def _tile(product: Product) -> Tile:
-    return TILES["narrow" if product.features.shape[1] <= NARROW else "wide"]
+    return TILES["narrow" if product.features.shape[1] <= 1024 else "wide"]
 
 
 def _launch_product(kernel: Any, product: Product, out: Tensor | None, *arguments: Any) -> None:
