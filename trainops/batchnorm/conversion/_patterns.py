@@ -17,11 +17,13 @@ from ..fusion._spellings import (
     as_pool,
     function_of,
     is_identity,
+    module_as_activation,
 )
 from ..stages._activations import Activation, can_be_pooled
 from ._tracing import CONTEXT, PASSES, STORED, is_simple, trace
 
 _PRODUCERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.Linear)
+_TRACEABLE = (nn.Identity, nn.Dropout, nn.MaxPool2d)
 _RESIDUAL = "residual"  # a layer whose output is added inside another's kernel
 _BARE = ("add", _RESIDUAL)  # an outer module may see the activation that follows
 
@@ -50,7 +52,7 @@ def mark_fusions(model: nn.Module, level: int) -> None:
             continue
         has_layer = any(isinstance(part, SyncBN) for part in module.modules())
         if isinstance(module, nn.ModuleList | nn.ModuleDict) or not (
-            has_layer or is_simple(module)
+            has_layer or _may_be_opaque(module)
         ):
             continue
         try:
@@ -65,6 +67,12 @@ def mark_fusions(model: nn.Module, level: int) -> None:
                 setattr(layer, "_source" if is_before else "_fusion", match.fusion)
     _add_scopes(claims, level)
     _warn_of(opaque)
+
+
+def _may_be_opaque(module: nn.Module) -> bool:
+    """Whether a trace goes into it and might fail there. Each trace takes milliseconds."""
+    is_known = type(module) in _TRACEABLE or module_as_activation(module) is not None
+    return is_simple(module) and (not is_known or "forward" in vars(module))
 
 
 def _inside_out(module: nn.Module, seen: set[nn.Module]) -> list[nn.Module]:
