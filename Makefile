@@ -45,6 +45,8 @@ $(BIN)/pip:
 	$(BIN)/pip install -e ".[nvcc,samples,tensorrt-rtx]"
 	touch $@
 
+# pip would byte-compile on one core. Some packages hold files for other Pythons, which fail.
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install --no-compile -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib || true
 	touch $@ .venv/demo-installed

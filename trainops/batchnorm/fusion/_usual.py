@@ -1,7 +1,7 @@
 """A short cut for the usual call: a layer that trains on the kernels, with no special option.
 
-Between two convolutions Python runs from cold caches, and the general way would cost a small batch
-a tenth of its step. Whatever this does not know, before or after the layer, goes the general way.
+The host bounds a small batch, and between two convolutions Python runs from cold caches, so every
+call counts. Whatever this does not know, before or after the layer, goes the general way.
 """
 
 from functools import cached_property
