@@ -44,7 +44,7 @@ def count_rows(x: Tensor, stride: int) -> int:
 
 def _fits_kernels(inputs: int, outputs: int) -> bool:
     # dx is the difference of two products that grow with the outputs. Past 16 an input, their
-    # rounding would be larger than that of torch's own dx.
+    # rounding can be two or three times that of torch's own dx.
     most_outputs = min(MOST_OUTPUTS, 16 * inputs)
     return inputs % 8 == outputs % 8 == 0 and inputs <= MOST_INPUTS and outputs <= most_outputs
 
