@@ -74,6 +74,9 @@ class SyncBNAct(_Converted):
     def _without_act(self, x: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
         return self._forward(x, residual, self._activation(), False, mask)
 
+    def _is_bare(self) -> bool:
+        return self.activation is None and self._own_activation() is IDENTITY
+
     def _own_activation(self) -> Activation | None:
         """What `act(drop(z))` comes to, if that can be fused."""
         drop, act = private.children(self).get("drop"), private.children(self).get("act")

@@ -117,6 +117,10 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
     def _activation(self) -> Activation:
         return parse_activation(self.activation, self.negative_slope)
 
+    def _is_bare(self) -> bool:
+        """Whether its forward is the batch norm and nothing else."""
+        return self.activation is None and type(self).forward is SyncBN.forward
+
     def _exchanges(self) -> bool:
         uses_batch = self.training and not self.use_global_stats
         return uses_batch and self.sync and self._group.resolve() is not None
@@ -140,7 +144,7 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
                 _compiler_pass.install()
         elif mask is None:
             is_plain = type(x) is Tensor and residual is None
-            y = run_usual(self, x, activation, may_wait) if is_plain else None
+            y = run_usual(self, x, None, activation, may_wait) if is_plain else None
             return run_fused(self, x, residual, activation, may_wait) if y is None else y
         else:
             x, residual = materialise(x), materialise(residual)

@@ -6,6 +6,8 @@ tests/trainops/runtime/test_torch_private.py has a test for each, which then tel
 
 import copy
 import dataclasses
+import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -27,9 +29,13 @@ from . import _callers
 BatchNorm = _BatchNorm
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 pytree = _pytree
+_CALL = nn.Module._wrapped_call_impl
 # Attributes: what GradScaler.scale reads, and what a scheduler's get_last_lr returns.
 SCALER_STATE = ("_scale", "_enabled")
 LAST_RATES = "_last_lr"
+# Attributes of a module.
+CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 # Modules
@@ -50,7 +56,7 @@ def children(module: nn.Module) -> dict[str, Any]:
 def is_watched(module: nn.Module, ours: type) -> bool:
     """Whether a replaced forward, or hooks that are no methods of `ours`, would see its tensors."""
     own = module.__dict__
-    if "forward" in own or "_compiled_call_impl" in own:
+    if "forward" in own or not isinstance(own.get(CALL_OVERRIDE), Detour | None):
         return True
     before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
     return bool(
@@ -61,12 +67,18 @@ def is_watched(module: nn.Module, ours: type) -> bool:
     )
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name) for name in HOOK_TABLES)
+
+
 def _count_others(hooks: dict[int, Any], ours: type) -> int:
     return sum([not isinstance(getattr(hook, "__self__", None), ours) for hook in hooks.values()])
 
 
 def leave_hooks_uncounted(module: nn.Module, ours: type) -> None:
     """For make_graphed_callables, which refuses a module by the `len` of its hooks."""
+    if type(module).__call__ is not _CALL:  # dynamo would find the length and the truth at odds
+        return
     for name in "_forward_hooks", "_forward_pre_hooks":
         hooks = vars(module)[name]
         # The handles of others' hooks would lose their dict.
@@ -93,7 +105,55 @@ class _Uncounted(OrderedDict[int, Any]):
 
 
 def has_global_hooks() -> bool:
-    return bool(_module_globals._global_forward_hooks or _module_globals._global_forward_pre_hooks)
+    own = _module_globals
+    return bool(
+        own._global_forward_hooks
+        or own._global_forward_pre_hooks
+        or own._global_backward_hooks
+        or own._global_backward_pre_hooks
+    )
+
+
+class Detour:
+    """May answer a module's eager call in place of its hooks and forward.
+
+    It stands where `Module.compile` would, which copies and pickles leave out.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)
+
+    @classmethod
+    def install(cls, module: nn.Module) -> None:
+        if module._compiled_call_impl is None and type(module).__call__ is _CALL:
+            torch._dynamo.eval_frame.skip_code(Detour.__call__.__code__)
+            module._compiled_call_impl = cls(module)
+
+    @staticmethod
+    def remove(module: nn.Module) -> None:
+        if isinstance(module._compiled_call_impl, Detour):
+            del module._compiled_call_impl
+
+    def choose(self, x: Any) -> Callable[[Any], Any] | None:
+        """What to call with the module's only argument, or None for the usual way."""
+        raise NotImplementedError
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.module()(*args, **kwargs)  # dynamo has its own way past this
+        module = sys._getframe(1).f_locals["self"]  # a replica shares its original's attributes
+        if (
+            module is self.module()
+            and len(args) == 1
+            and not kwargs
+            and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None
+            and (chosen := self.choose(args[0])) is not None
+        ):
+            return chosen(args[0])
+        return module._call_impl(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
 
 def remove_hooks_of(module: nn.Module, ours: type) -> None:
@@ -107,8 +167,9 @@ def remove_hooks_of(module: nn.Module, ours: type) -> None:
 
 def running_modules() -> list[nn.Module]:
     """Those whose call this thread is in, from the innermost outwards."""
-    code = nn.Module._call_impl.__code__
-    return [frame.f_locals["self"] for _, frame in _callers.callers() if frame.f_code is code]
+    codes = _CALL.__code__, nn.Module._call_impl.__code__  # a Detour passes the second by
+    found = (frame.f_locals["self"] for _, frame in _callers.callers() if frame.f_code in codes)
+    return list({id(module): module for module in found}.values())
 
 
 def replica_outcomes() -> dict[int, Any]:
@@ -161,6 +222,18 @@ def is_in_torch_func() -> bool:
 def is_transformed() -> bool:
     """Either of the two above, in one call."""
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def is_intercepted() -> bool:
+    """Whether a debugger, tracer, transform, mode or hook expects to see every call."""
+    return (
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.is_inference_mode_enabled()
+        or sys.gettrace() is not None
+        or has_global_hooks()
+    )
 
 
 def is_exporting() -> bool:

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import pickle
+import sys
 import time
 import warnings
 from collections import OrderedDict
@@ -107,8 +108,29 @@ def test_a_modules_dicts():
 def test_is_watched_by_hooks(kind):
     module = nn.ReLU()
     with getattr(module, f"register_{kind}_hook")(print):
-        assert private.is_watched(module, list)
-    assert not private.is_watched(module, list)
+        assert private.is_watched(module, list) and private.has_hooks(module)
+    assert not private.is_watched(module, list) and not private.has_hooks(module)
+
+
+def test_detour():
+    class Negates(private.Detour):
+        def choose(self, x):
+            return torch.neg if x > 0 else None
+
+    Negates.install(module := nn.Identity())
+    one = torch.ones(())
+    assert module(one) == module(-one) == -1 and not private.is_watched(module, list)
+    others = pickle.loads(pickle.dumps(module)), module._replicate_for_data_parallel()
+    assert all(other(one) == 1 for other in others)
+    Negates.remove(module)
+    assert module(one) == 1
+
+
+def test_is_intercepted():
+    for context in torch.device("cpu"), torch.inference_mode():
+        with context:
+            assert private.is_intercepted()
+    assert private.is_intercepted() == (sys.gettrace() is not None)
 
 
 def test_leave_hooks_uncounted():

@@ -141,6 +141,7 @@ def _unfuse(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(SCOPE, None)
         private.remove_hooks_of(module, Scope)
+        private.Detour.remove(module)
         if isinstance(module, SyncBN):
             for name in "_level", "_source", "_fusion", "_was_folded", "_fuses_act":
                 vars(module).pop(name, None)

@@ -9,8 +9,8 @@ from ..stages._activations import Activation
 from ..stages._settings import check_input, fit_residual
 from ._after import Normalised
 from ._before import Source
+from ._permits import permit_for
 from ._placeholder import Placeholder, materialise
-from ._scope import permit_for
 
 
 def run_fused(

@@ -1,41 +1,27 @@
 """When a module that is marked for fusion may put its work off."""
 
-import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...runtime import _torch_private as private
-from ...runtime._torch_private import autograd_context, pytree
+from ...runtime._torch_private import autograd_context
 from . import _folding
 from ._before import Input, Output
-from ._placeholder import Permit, Placeholder, materialise
+from ._facts import Facts
+from ._permits import Place, permit_for, running, settle
+from ._placeholder import Permit, Placeholder
+from ._plan import Plan
+from ._straight import Listing, NotStraight, Watched
 
 SCOPE = "_trainops_fusion"  # the attribute of a module that holds its `Scope`
+_MOST_PLANS = 8  # of a module: for training, evaluation and other settings
 
 # A module's path, and those of the modules that its output passes through.
 Route = list[tuple[str, ...]]
-
-
-class _Running(threading.local):
-    """By a module's id: its permit, and for a scope's module what it has given out."""
-
-    def __init__(self) -> None:
-        self.permits: dict[int, Permit] = {}
-        self.given: dict[int, tuple[list[int], list[Any]]] = {}
-
-
-_running = _Running()
-
-
-def permit_for(module: nn.Module, x: Any) -> Permit | None:
-    permit = _running.permits.get(id(module))
-    # An inference tensor does not count its changes, so none could be noticed.
-    if permit is None or type(x) is not Tensor or x.is_inference() or private.is_transformed():
-        return None
-    return permit if permit.context == autograd_context() else None
 
 
 class Scope:
@@ -57,6 +43,7 @@ class Scope:
         module.register_forward_pre_hook(self.enter)
         module.register_forward_hook(self.leave, prepend=True, always_call=True)
         module.__dict__[SCOPE] = self
+        _Planner.install(module)
 
     def tap(self, module: nn.Module, at_input: bool) -> None:
         """Lets `module`, which comes before a layer, start a placeholder."""
@@ -79,8 +66,15 @@ class Scope:
         if private.has_global_hooks() or torch.is_inference_mode_enabled():
             return
         private.leave_hooks_uncounted(module, Scope)  # a pickle does not keep that
-        context, owner, permits = autograd_context(), type(module).__name__, _running.permits
-        given, made = _running.given[id(module)] = [], []
+        _Planner.install(module)  # nor this
+        context, owner, permits = autograd_context(), type(module).__name__, running.permits
+        given, made = running.given[id(module)] = [], []
+        for path, start in self.open_starts(module):
+            given.append(id(start))
+            permits[given[-1]] = Permit(path, owner, context, made)
+
+    def open_starts(self, module: nn.Module) -> Iterator[tuple[tuple[str, ...], Any]]:
+        """The path and first module of each route that nothing watches and that is unchanged."""
         clear: dict[tuple[str, ...], nn.Module | None] = {}
         for route in self.routes:
             for path in route:
@@ -89,28 +83,20 @@ class Scope:
                 if clear[path] is None:
                     break
             else:
-                given.append(id(clear[route[0]]))
-                permits[given[-1]] = Permit(route[0], owner, context, made)
+                yield route[0], clear[route[0]]
 
-    def _clear_stop(self, stop: Any, path: tuple[str, ...]) -> nn.Module | None:
-        for name in path:
-            if (stop := private.children(stop).get(name)) is None:
-                return None
+    def _clear_stop(self, module: nn.Module, path: tuple[str, ...]) -> nn.Module | None:
+        if (stop := _at(module, path)) is None:
+            return None
         is_known = type(stop) in self.kinds or _holds_routes(stop)
         return stop if is_known and not private.is_watched(stop, Scope) else None
 
     @torch.compiler.disable
     def _settle(self, module: nn.Module, output: Any) -> Any:
-        given, made = _running.given.pop(id(module), ((), ()))
+        given, made = running.given.pop(id(module), ((), []))
         for key in given:
-            _running.permits.pop(key, None)
-        alive = [placeholder for reference in made if (placeholder := reference()) is not None]
-        if not alive or output is None:  # as after an exception
-            return None
-        values = {id(placeholder): materialise(placeholder) for placeholder in alive}
-        if not any(id(leaf) in values for leaf in pytree.tree_leaves(output)):
-            return None
-        return pytree.tree_map(lambda leaf: values.get(id(leaf), leaf), output)
+            running.permits.pop(key, None)
+        return None if output is None else settle(made, output)  # None after an exception
 
     def tap_input(self, convolution: Any, args: tuple[Any, ...]) -> Tensor | None:
         if torch.compiler.is_compiling() or len(args) != 1:
@@ -131,6 +117,67 @@ class Scope:
         return (
             Placeholder.of(Output(permit, output)) if output.is_cuda and module.training else None
         )
+
+
+class _Planner(private.Detour):
+    """Takes a scope's calls past its hooks, where its forward is straight."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._plans: list[tuple[Facts, Plan | None]] = []
+        self._watched: Callable[[], Any] = lambda: None
+
+    def choose(self, x: Any) -> Plan | None:
+        # A checkpoint must save the same tensors twice, whichever way each call would take.
+        if type(x) is not Tensor or autograd_context()[1] is not None or private.is_intercepted():
+            return None
+        for facts, plan in self._plans:
+            if facts.hold():
+                return plan
+        watched = self._watched()
+        if len(self._plans) == _MOST_PLANS or (
+            watched is not None and private.is_watched(watched, Scope)
+        ):
+            return None
+        try:
+            self._plans.append(_plan(self.module()))
+        except Watched as error:
+            self._watched = weakref.ref(error.args[0])
+            return None
+        return self._plans[-1][1]
+
+
+def _plan(root: nn.Module) -> tuple[Facts, Plan | None]:
+    if private.is_watched(root, Scope):
+        raise Watched(root)
+    scopes = [(module, scope) for module in root.modules() if (scope := vars(module).get(SCOPE))]
+    starts = {_at(module, route[0]) for module, scope in scopes for route in scope.routes}
+    listing = Listing(starts | {m for m in root.modules() if hasattr(type(m), "_fusion")}, Scope)
+    proxy: Any = weakref.proxy(root)  # so that no cycle keeps the model alive
+    try:
+        output = listing.of(proxy)
+    except NotStraight:
+        output = None
+    listing.facts.seal()
+    if output is None:
+        return listing.facts, None
+    called = [step.function for step in listing.steps]
+    places: dict[nn.Module, Place] = {}
+    for module, scope in scopes:
+        if module in listing.facts.modules and module not in called:  # so its hooks will not run
+            stops = [_at(module, path) for route in scope.routes for path in route]
+            if any(stop not in listing.facts.modules for stop in stops):
+                return listing.facts, None
+            owner = module.__class__.__name__
+            places |= {start: (path, owner) for path, start in scope.open_starts(module)}
+    return listing.facts, Plan(listing, output, places)
+
+
+def _at(module: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        if (module := private.children(module).get(name)) is None:
+            break
+    return module
 
 
 def _holds_routes(module: nn.Module) -> bool:

@@ -17,13 +17,15 @@ from ..paths._native import NO_CONVOLUTION, NO_OTHER_LAYER, NativeBegun
 from ..paths._nccl import exchange_handle, labelled, native_op
 from ..stages._activations import IDENTITY, WITHOUT_OPTIONS, Activation
 from ._after import Normalised, becomes
+from ._permits import permit_for
 from ._placeholder import Permit, Placeholder
-from ._scope import permit_for
 from ._spellings import ADDS, ADDS_IN_PLACE, as_activation
 
 
-def run_usual(layer: Any, x: Tensor, activation: Activation, may_wait: bool) -> Tensor | None:
-    """What `run_fused` gives, or None, and then nothing has happened."""
+def run_usual(
+    layer: Any, x: Tensor, residual: Tensor | None, activation: Activation, may_wait: bool
+) -> Tensor | None:
+    """What `run_fused` gives, or None, and then nothing has happened. A residual fits x."""
     shape, parameters = x.shape, private.own_parameters(layer)
     weight, bias = parameters.get("weight"), parameters.get("bias")
     if (
@@ -39,7 +41,7 @@ def run_usual(layer: Any, x: Tensor, activation: Activation, may_wait: bool) -> 
     settings = *layer._running(), weight, bias, layer.eps
     permit = permit_for(layer, x) if may_wait and activation is IDENTITY else None
     if permit is None:
-        return native_op("sync_bn")(x, None, *settings, *activation, True, handle)[0]
+        return native_op("sync_bn")(x, residual, *settings, *activation, True, handle)[0]
     if foreseen := WITHOUT_OPTIONS.get(layer._fusion):
         output, moments = native_op("sync_bn")(x, None, *settings, *foreseen, True, handle)
     else:

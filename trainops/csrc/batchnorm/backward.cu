@@ -1,9 +1,13 @@
 #include "channel.cuh"
-#include "pool.cuh"
 #include "reduce.cuh"
 
 namespace trainops::batchnorm {
 namespace {
+
+__device__ inline int64_t past(const Gaps& gaps, int64_t at) {
+  const unsigned row = (__umulhi(unsigned(at), gaps.multiplier) + unsigned(at)) >> gaps.shift;
+  return at + uint64_t(row) * gaps.length;
+}
 
 struct MergeSums {
   template <typename A>
@@ -32,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   double inverse_deviation, rounding;
   walk.template run<(loads_in_flight<kFamily, V>() + 1 - kPrelu) / kInputs>(
       [&](int64_t at) {
-        Inputs inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)};
+        Inputs inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, past(data.gaps, at))};
         if constexpr (kGated) inputs.gate = fetch<T, V>(data.gate, at);
         if constexpr (kShortcut) inputs.shortcut_dy = fetch<T, V>(data.shortcut_dy, at);
         return inputs;
@@ -91,43 +95,21 @@ auto gradient_sums_kernel_for(const GradientSumsData& data) {
   return collect_gradient_sums_kernel<T, V, kFamily, 2>;
 }
 
-// dx = g * scale + (x - center) * per_deviation + constant
-template <typename A>
-struct GradientTerms {
-  Affine<A> affine;
-  A per_deviation, constant;
-};
-
-template <typename A>
-__device__ GradientTerms<A> gradient_terms(const Layer& layer, const InputGradientData& data,
-                                           int64_t channels, int64_t channel) {
-  const Entry sums = data.sums ? read_entry(data.sums, channels, channel) : Entry{};
-  const Normaliser<A> n(read_entry(data.moments, channels, channel), layer, channel);
-  const double factor = -n.scale / fmax(sums.count, 1.0);
-  const double per_deviation = factor * sums.second * n.inverse_deviation * n.inverse_deviation;
-  return {n.affine, A(per_deviation), A(factor * sums.first - per_deviation * n.rounding)};
-}
-
-template <typename T, int V, Family kFamily, bool kPooled, bool kMasked = false>
+template <typename T, int V, Family kFamily, bool kMasked = false>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     input_gradient_kernel(const Tiling t, const Layer layer, const InputGradientData data) {
   using A = Wide<T>;
   struct Inputs {
-    Fetched<T, V> x;
-    std::conditional_t<kPooled, PooledGradient<T, V>, Fetched<T, V>> dy;
+    Fetched<T, V> x, dy;
   };
   __shared__ GradientTerms<A> shared[kMostTileChannels];
   sign(data.receipt);
   Walk<V, true> walk(t);
   const Shape<kFamily, A> shape(layer.activation);
   GradientTerms<A> terms[V];
-  walk.template run<loads_in_flight<kFamily, V>() / (kPooled && V > 1 ? 4 : 2)>(
+  walk.template run<loads_in_flight<kFamily, V>() / 2>(
       [&](int64_t at) {
-        if constexpr (kPooled) {
-          return Inputs{fetch<T, V>(data.x, at), fetch_pooled<T, V>(data, at)};
-        } else {
-          return Inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, at)};
-        }
+        return Inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, past(data.gaps, at))};
       },
       [&] {
         if (const int64_t own = walk.own_channel(); own >= 0) {
@@ -150,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
             if constexpr (kFamily != Family::kFirst) {
               g = through<kCurve>(g, shape.at(curve, z, own.affine).derivative);
             }
-            g = fma(g, own.affine.scale, fma(centered, own.per_deviation, own.constant));
+            g = own(g, centered);
             if constexpr (kFamily == Family::kFirst) {
               g = through<kCurve>(g, shape.at(curve, inputs.x[lane]).derivative);
             }
@@ -183,10 +165,8 @@ void input_gradient(const Problem& problem, const Layer& layer, const InputGradi
     using T = decltype(element);
     constexpr int V = decltype(width)::value;
     with_family(layer.activation, [&](auto family) {
-      const auto kernel = t.mask ? input_gradient_kernel<T, V, Family::kLinear, false, true>
-                          : data.places
-                              ? input_gradient_kernel<T, V, Family::kLinear, true>
-                              : input_gradient_kernel<T, V, decltype(family)::value, false>;
+      const auto kernel = t.mask ? input_gradient_kernel<T, V, Family::kLinear, true>
+                                 : input_gradient_kernel<T, V, decltype(family)::value>;
       kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data);
     });
   });

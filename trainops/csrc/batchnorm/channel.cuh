@@ -77,6 +77,27 @@ struct Normaliser {
   }
 };
 
+// dx = g * scale + (x - center) * per_deviation + constant
+template <typename A>
+struct GradientTerms {
+  Affine<A> affine;
+  A per_deviation, constant;
+
+  __device__ A operator()(A g, A centered) const {
+    return fma(g, affine.scale, fma(centered, per_deviation, constant));
+  }
+};
+
+template <typename A>
+__device__ GradientTerms<A> gradient_terms(const Layer& layer, const InputGradientData& data,
+                                           int64_t channels, int64_t channel) {
+  const Entry sums = data.sums ? read_entry(data.sums, channels, channel) : Entry{};
+  const Normaliser<A> n(read_entry(data.moments, channels, channel), layer, channel);
+  const double factor = -n.scale / fmax(sums.count, 1.0);
+  const double per_deviation = factor * sums.second * n.inverse_deviation * n.inverse_deviation;
+  return {n.affine, A(per_deviation), A(factor * sums.first - per_deviation * n.rounding)};
+}
+
 // An activation's numbers as the kernels use them.
 template <Family kFamily, typename A>
 struct Shape {

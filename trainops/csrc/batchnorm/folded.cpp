@@ -103,6 +103,7 @@ Collected Folded::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_
               allocate_like(settings.bias),
               {},
               settings.activation.is_identity() ? dy : allocate_image(channels_),
+              {},
               allocate({channels_ * (inputs + 1)}, at::kFloat, x_)};
   if (settings.activation.curve != Curve::kLinear) {
     fold_through_curve(fold_, layer, parts_of_kept_,

@@ -35,6 +35,7 @@ struct Addend {
 struct Collected {
   Tensor sums, dweight, dbias, dslopes;
   Tensor g;         // the gradient at the activation's input, if the stage had to store it
+  Tensor dy;        // or else the gradient itself, in a layout that the kernels take
   Tensor products;  // of a folded layer
 };
 

@@ -134,7 +134,7 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
       stages.share_sums(total.sums, is_first ? exchange : nullptr, [&](int* receipt) {
         if (!needs_dx) return stages.sign(receipt);
         const Tensor dx = stages.input_gradient(
-            share.dy, share.collected, moments,
+            share.collected, moments,
             is_first && batch_statistics ? total.sums : Tensor(), share.settings, receipt);
         outputs[kX] = is_first ? dx : outputs[kX].add_(dx);
       });
@@ -218,7 +218,7 @@ struct SyncBNBackward : torch::autograd::Node {
     }
     share.collected = collect(layer, share, dy, shortcut_dy, own_gate);
     const Tensor g = share.collected.g.defined() ? share.collected.g : dy;
-    if (share.collected.g.defined()) dy.reset();
+    dy.reset();
 
     variable_list outputs(num_outputs());
     outputs[kSlopes] = std::move(share.collected.dslopes);

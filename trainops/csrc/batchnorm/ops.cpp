@@ -221,7 +221,7 @@ std::vector<Tensor> backward(const Tensor& dy, const Tensor& x, const Optional& 
     c = stages.collect_gradient_sums(dy, {}, unwrap(gate), moments, settings);
     stages.share_sums(c.sums, exchange, [&](int* receipt) {
       const Tensor sums = batch_statistics ? c.sums : Tensor();
-      gradients.dx = stages.input_gradient(dy, c, moments, sums, settings, receipt);
+      gradients.dx = stages.input_gradient(c, moments, sums, settings, receipt);
     });
   }
   return present(

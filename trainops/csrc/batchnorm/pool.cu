@@ -1,8 +1,27 @@
+// A max pool after the layer: its winners, and how their gradients find the way back.
 #include "channel.cuh"
-#include "pool.cuh"
+#include "tiling.cuh"
 
 namespace trainops::batchnorm {
 namespace {
+
+// A winner's place is row * kMostWindowSize + column, within its window.
+constexpr int kStride = 2, kMostWindowSize = 3;
+
+struct Position {
+  int image, row, column, channel;
+};
+
+__device__ inline Position position_of(unsigned offset, unsigned rows, unsigned columns,
+                                       unsigned pixel) {
+  const unsigned pixels = offset / pixel, lines = pixels / columns, image = lines / rows;
+  return {int(image), int(lines - image * rows), int(pixels - lines * columns),
+          int(offset - pixels * pixel)};
+}
+
+__device__ inline int offset_of(Position p, int rows, int columns, int pixel) {
+  return ((p.image * rows + p.row) * columns + p.column) * pixel + p.channel;
+}
 
 // A thread takes V channels of one window. As in torch, the first of equal values wins, and NaN
 // beats every number.
@@ -63,6 +82,85 @@ __global__ void __launch_bounds__(kThreads)
   store(data.places + index * V, places);
 }
 
+// A thread walks over squares of 2 x 2 pixels, each the top left of a window. Only that window and
+// those above and to the left of it can hold the square's pixels.
+template <typename T, int V>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    pooled_input_gradient_kernel(const Tiling t, const Layer layer, const InputGradientData data,
+                                 const Windows w, int2 squares, const uint8_t* places) {
+  using A = Wide<T>;
+  using Places = std::conditional_t<V == 8, uint64_t,
+                 std::conditional_t<V == 4, uint32_t,
+                 std::conditional_t<V == 2, uint16_t, uint8_t>>>;
+  struct Square {
+    Fetched<T, V> x[2][2], dy[2][2];
+    Places places[2][2];
+    int offsets[2][2];  // -1 outside the image
+  };
+  __shared__ GradientTerms<A> shared[kMostTileChannels];
+  sign(data.receipt);
+  Walk<V, true> walk(t);
+  const Shape<Family::kLinear, A> shape(layer.activation);
+  GradientTerms<A> terms[V];
+  const auto for_corners = [](auto visit) {
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) visit(corner / 2, corner % 2);
+  };
+  walk.template run<V == 1 ? 2 : 1>(
+      [&](int64_t at) {
+        const Position own = position_of(at, squares.y, squares.x, w.pixel);
+        Square square;
+        for_corners([&](int i, int j) {
+          const Position pixel{own.image, own.row * kStride - w.padding + i,
+                               own.column * kStride - w.padding + j, own.channel};
+          square.offsets[i][j] = -1;
+          if (unsigned(pixel.row) < w.height && unsigned(pixel.column) < w.width) {
+            square.offsets[i][j] = offset_of(pixel, w.height, w.width, w.pixel);
+            square.x[i][j] = fetch<T, V>(data.x, square.offsets[i][j]);
+          }
+          const Position window{own.image, own.row - i, own.column - j, own.channel};
+          square.places[i][j] = Places(-1);
+          if (kStride * max(i, j) < w.size && unsigned(window.row) < w.rows &&
+              unsigned(window.column) < w.columns) {
+            const int offset = offset_of(window, w.rows, w.columns, w.pixel);
+            square.dy[i][j] = fetch<T, V>(data.dy, offset);
+            square.places[i][j] = __ldg(reinterpret_cast<const Places*>(places + offset));
+          }
+        });
+        return square;
+      },
+      [&] {
+        if (const int64_t own = walk.own_channel(); own >= 0) {
+          shared[threadIdx.x] = gradient_terms<A>(layer, data, t.channels, own);
+        }
+        __syncthreads();
+        walk.for_lanes([&](int lane, int channel) { terms[lane] = shared[channel]; });
+      },
+      [&](int64_t, const Square& square, bool) {
+        for_corners([&](int down, int across) {
+          if (square.offsets[down][across] < 0) return;
+          Vector<T, V> dx;
+#pragma unroll
+          for (int lane = 0; lane < V; ++lane) {
+            A g = 0;
+            for_corners([&](int up, int left) {
+              const int row = down + kStride * up, column = across + kStride * left;
+              if (row < kMostWindowSize && column < kMostWindowSize &&
+                  uint8_t(square.places[up][left] >> 8 * lane) == row * kMostWindowSize + column) {
+                g += square.dy[up][left][lane];
+              }
+            });
+            const GradientTerms<A>& own = terms[lane];
+            const A centered = square.x[down][across][lane] - own.affine.center;
+            const A z = fma(centered, own.affine.scale, own.affine.shift);
+            g = through<Curve::kLinear>(g, shape.at(Constant<Curve::kLinear>{}, z).derivative);
+            dx.lane[lane] = narrow<T>(own(g, centered));
+          }
+          store(static_cast<T*>(data.dx) + square.offsets[down][across], dx);
+        });
+      });
+}
+
 }  // namespace
 
 void find_winners(const Problem& problem, const Windows& w, const WinnersData& data) {
@@ -74,6 +172,20 @@ void find_winners(const Problem& problem, const Windows& w, const WinnersData& d
     find_winners_kernel<decltype(element), V>
         <<<divide_up(vectors, kThreads), kThreads, 0, problem.stream>>>(w, vectors,
                                                                        problem.channels, data);
+  });
+}
+
+void pooled_input_gradient(const Problem& problem, const Layer& layer,
+                           const InputGradientData& data, const Windows& w, const uint8_t* places) {
+  const int2 squares{int(divide_up(w.width + w.padding, kStride)),
+                     int(divide_up(w.height + w.padding, kStride))};
+  Problem of_squares = problem;
+  int64_t& pixels = w.pixel > 1 ? of_squares.outer : of_squares.inner;
+  pixels = pixels / (w.height * w.width) * squares.x * squares.y;
+  const Tiling t = plan(of_squares, kElementwise);
+  dispatch(problem.dtype, t.width, [&](auto element, auto width) {
+    pooled_input_gradient_kernel<decltype(element), decltype(width)::value>
+        <<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, w, squares, places);
   });
 }
 

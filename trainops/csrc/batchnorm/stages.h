@@ -121,8 +121,21 @@ struct WinnersData {
 };
 void find_winners(const Problem& problem, const Windows& windows, const WinnersData& data);
 
+// A gradient that is a slice of a concatenation's has `length` other elements after each outer row.
+// It has fewer than 2^31 of its own, so an offset's row is found without a division.
+struct Gaps {
+  unsigned length = 0, multiplier = 0, shift = 0;
+
+  Gaps() = default;
+  Gaps(uint64_t row, unsigned gap) : length(gap) {
+    while (uint64_t(1) << shift < row) ++shift;
+    multiplier = (((uint64_t(1) << shift) - row) << 32) / row + 1;
+  }
+};
+
 struct GradientSumsData {
   const void* dy;
+  Gaps gaps;
   const void* x;
   const double* moments;
   // With a residual, x does not determine the activation's derivative. `gate` is then y for a
@@ -139,14 +152,17 @@ void collect_gradient_sums(const Problem& problem, const Layer& layer, const Gra
 
 struct InputGradientData {
   const void* dy;
+  Gaps gaps;
   const void* x;
   const double* moments;
   const double* sums;  // over all ranks; null if the moments did not come from x
   void* dx;
   int* receipt;
-  const uint8_t* places;  // if given, dy has one value for each of the `windows`
-  Windows windows;
 };
 void input_gradient(const Problem& problem, const Layer& layer, const InputGradientData& data);
+// dy and `places` have one value for each of the windows, and no gaps.
+void pooled_input_gradient(const Problem& problem, const Layer& layer,
+                           const InputGradientData& data, const Windows& windows,
+                           const uint8_t* places);
 
 }  // namespace trainops::batchnorm

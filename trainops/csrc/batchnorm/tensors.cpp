@@ -190,19 +190,42 @@ std::tuple<Tensor, Tensor> Stages::transform(const Addend& addend, Tensor rows,
   return {std::move(y), std::move(moments)};
 }
 
+// The gradient as it is, if it differs from x at most by gaps between outer rows, and else a copy.
+std::pair<Tensor, Gaps> Stages::readable(const Tensor& dy) const {
+  const auto dense = [&] { return std::pair(matching(dy, source(), "gradient"), Gaps{}); };
+  if (pool_.size || dy.sizes() != x_.sizes() || dy.scalar_type() != x_.scalar_type() ||
+      dy.device() != x_.device() || channels_ == 1 || !x_.numel() || x_.numel() > INT32_MAX) {
+    return dense();
+  }
+  const int64_t row = channels_ * x_.stride(1);
+  int64_t pitch = 0;
+  for (int64_t d = 0; d < x_.dim(); ++d) {
+    if (x_.size(d) == 1) continue;
+    const int64_t rows = x_.stride(d) / row;  // 0 for a dimension inside a row
+    if (rows && !pitch) pitch = dy.stride(d) / rows;
+    if (dy.stride(d) != (rows ? rows * pitch : x_.stride(d))) return dense();
+    if (rows && pitch <= row) return dense();
+  }
+  // Without vectors the kernels would lose more than the copy costs.
+  const int64_t gap = pitch - row;
+  const bool is_aligned = (uintptr_t(dy.data_ptr()) | gap * dy.itemsize()) % 16 == 0;
+  return gap > 0 && gap <= INT32_MAX && is_aligned ? std::pair(dy, Gaps(row, gap)) : dense();
+}
+
 Collected Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_shortcut_dy,
                                         const Tensor& any_gate, const Tensor& moments,
                                         const Settings& settings) {
-  const Tensor dy = matching(any_dy, source(), "gradient");
+  const auto [dy, gaps] = readable(any_dy);
   const Tensor gate = matching(any_gate, x_, "residual");
   const Tensor shortcut_dy = matching(any_shortcut_dy, x_, "gradient");
   const Layer layer = layer_of(settings, x_, channels_);
   Collected c{allocate({row_length()}, at::kDouble, x_), allocate_like(settings.weight),
               allocate_like(settings.bias), allocate_like(settings.slopes),
-              gate.defined() ? allocate_like(x_) : Tensor()};
+              gate.defined() ? allocate_like(x_) : Tensor(), gate.defined() ? Tensor() : dy};
   batchnorm::collect_gradient_sums(
       problem_of(source(), {pointer(dy), pointer(shortcut_dy), pointer(gate)}), layer,
       {dy.data_ptr(),
+       gaps,
        source().data_ptr(),
        doubles(moments),
        pointer(gate),
@@ -220,13 +243,18 @@ Collected Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_
 
 Tensor Stages::input_gradient(const Tensor& any_dy, const Tensor& moments, const Tensor& sums,
                               const Settings& settings, int* receipt) {
-  const Tensor dy = matching(any_dy, source(), "gradient");
+  const auto [dy, gaps] = readable(any_dy);
   const auto* places = static_cast<const uint8_t*>(pointer(winners_.places));
   Tensor dx = allocate_like(x_);
-  batchnorm::input_gradient(windowed(problem_of(x_, {pointer(dy), places})),
-                            layer_of(settings, x_, channels_),
-                            {dy.data_ptr(), x_.data_ptr(), doubles(moments), doubles(sums),
-                             dx.data_ptr(), receipt, places, places ? windows() : Windows{}});
+  const Problem problem = windowed(problem_of(x_, {pointer(dy), places}));
+  const Layer layer = layer_of(settings, x_, channels_);
+  const InputGradientData data{dy.data_ptr(), gaps,          x_.data_ptr(), doubles(moments),
+                               doubles(sums), dx.data_ptr(), receipt};
+  if (places) {
+    pooled_input_gradient(problem, layer, data, windows(), places);
+  } else {
+    batchnorm::input_gradient(problem, layer, data);
+  }
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return dx;
 }
@@ -244,9 +272,9 @@ std::tuple<Tensor, Tensor> Stages::forward(const Tensor& residual, const Setting
   return result;
 }
 
-Tensor Stages::input_gradient(const Tensor& dy, const Collected& collected, const Tensor& moments,
-                              const Tensor& sums, const Settings& settings, int* receipt) {
-  if (!collected.g.defined()) return input_gradient(dy, moments, sums, settings, receipt);
+Tensor Stages::input_gradient(const Collected& collected, const Tensor& moments, const Tensor& sums,
+                              const Settings& settings, int* receipt) {
+  if (!collected.g.defined()) return input_gradient(collected.dy, moments, sums, settings, receipt);
   return input_gradient(collected.g, moments, sums, {settings.weight, {}, settings.eps}, receipt);
 }
 

@@ -19,7 +19,7 @@ struct Winners {
 };
 
 // An input with gaps or overlaps is copied, and so is any other tensor whose layout differs from
-// the input's.
+// the input's, but for a gradient that is a slice of channels.
 class Stages : public Launcher {
  public:
   // With a pool, y and dy are pooled, and there is no residual. Backward brings forward's winners.
@@ -44,12 +44,12 @@ class Stages : public Launcher {
   Tensor input_gradient(const Tensor& dy, const Tensor& moments, const Tensor& sums,
                         const Settings& settings, int* receipt = nullptr);
   // From g where that was stored.
-  Tensor input_gradient(const Tensor& dy, const Collected& collected, const Tensor& moments,
-                        const Tensor& sums, const Settings& settings, int* receipt);
+  Tensor input_gradient(const Collected& collected, const Tensor& moments, const Tensor& sums, const Settings& settings, int* receipt);
 
  private:
   // The values of x that reach y.
   const Tensor& source() const { return pool_.size ? winners_.values : x_; }
+  std::pair<Tensor, Gaps> readable(const Tensor& dy) const;
   void find_winners(const Tensor& weight);
   Windows windows() const;
   Problem problem_of(const Tensor& dense, std::initializer_list<const void*> others = {}) const;

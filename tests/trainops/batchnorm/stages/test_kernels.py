@@ -5,7 +5,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.trainops.batchnorm.reference import ACTIVATIONS, Case, assert_near, check
+from tests.trainops.batchnorm.reference import (
+    ACTIVATIONS,
+    Case,
+    assert_near,
+    check,
+    lay_out,
+    randomise,
+)
 from trainops import SyncBN
 from trainops.batchnorm.stages._activations import Activation
 from trainops.runtime import _extension
@@ -31,6 +38,43 @@ def test_every_tiling(shape, layout, dtype):
     for activation in ACTIVATIONS:
         for residual in False, True:
             check(Case(shape, layout, None, dtype, False, activation, residual), "cuda")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("shape", "layout"), TILINGS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_gradients_that_are_slices(shape, layout, dtype):
+    """As a concatenation sends them back, and others that need a copy."""
+    batch, channels, height, width = shape
+    layer = randomise(SyncBN(channels, activation="silu")).cuda()
+    x = lay_out(torch.randn(shape, device="cuda", dtype=dtype), layout).requires_grad_()
+    wide = torch.randn(2 * batch, channels + 24, height, width, device="cuda", dtype=dtype)
+    wide, exact = lay_out(wide, layout), x.detach().double().requires_grad_()
+    weight, bias = layer.weight.double(), layer.bias.double()
+    for residual in None, torch.randn_like(x):
+        z = nn.functional.batch_norm(exact, None, None, weight, bias, True)
+        y, expected = (
+            layer(x, residual),
+            nn.functional.silu(z if residual is None else z + residual),
+        )
+        for dy in (
+            wide[:batch, :channels],
+            wide[batch:, 16:-8],
+            wide[::2, 24:],
+            wide[:batch, 1:-23],
+            wide[:1, :channels].expand(shape),
+        ):
+            (dx,) = torch.autograd.grad(y, x, dy, retain_graph=True)
+            assert_near(dx, torch.autograd.grad(expected, exact, dy.double(), retain_graph=True)[0])
+
+
+def test_a_slice_of_channels_is_not_copied():
+    x = lay_out(torch.randn(8, 64, 32, 32, device="cuda"), "channels_last").requires_grad_()
+    y, dy = SyncBN(64, device="cuda")(x), torch.cat([x, x], 1).detach()[:, 64:]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(y, x, dy)
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * x.nbytes
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -1,0 +1,328 @@
+"""A straight forward runs from a list of its calls, and must still do all that it says."""
+
+import copy
+import gc
+import random
+import sys
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from timm.layers.activations_me import SwishMe
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+
+from tests.trainops.batchnorm.reference import assert_same_step, fusing_backend, with_reference
+from trainops import convert_sync_batchnorm, fused_layers
+
+from .test_safety import REFUSALS, Doubled
+
+
+def negate(x):
+    return x.neg_()
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+        self.shortcut = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+        self.act, self.prelu, self.drop = nn.ReLU(True), nn.PReLU(4), nn.Dropout(0.0)
+        self.pool, self.extra = nn.AdaptiveAvgPool2d(1), None
+        self.flag, self.gain, self.calls = False, 0.5, 0
+
+
+def block_of(*lines):
+    """A class of its own, whose forward has these lines."""
+    names = {"F": F, "torch": torch, "negate": negate, "Doubled": Doubled, "curve": F.silu}
+    exec("def forward(self, x):\n" + "".join(f"    {line}\n" for line in lines), names)
+    return type("Block", (Parts,), {"forward": names["forward"]})()
+
+
+def runs_its_forward(module, x):
+    """With the forward's own globals, that is, and not stand-ins."""
+    codes, forward = set(), type(module).forward
+    sys.setprofile(lambda frame, *_: codes.add((frame.f_code, id(frame.f_globals))))
+    try:
+        module(x)
+    finally:
+        sys.setprofile(None)
+    return (forward.__code__, id(forward.__globals__)) in codes
+
+
+def image(device="cpu"):
+    return torch.randn(4, 4, 3, 3, dtype=torch.float64).to(device)
+
+
+START = "z = self.bn(self.conv(x))", "z = self.bn(x)", "z = self.bn(F.gelu(self.conv(x)))"
+MIDDLE = [
+    *["z = z + x", "z += x", "z = torch.add(x, z)", "z = self.drop(z)", "z = self.prelu(z)"] * 2,
+    "z += self.shortcut(x)",
+    "z = self.shortcut(x) + z",
+    "z = z + self.pool(x)",
+    "z = F.relu(z) + z",
+    "z = z * self.gain",
+    "z -= x",
+    "r = x * 2; r += z; z = r",
+    "r = x * 2; z = z + r; negate(r)",
+    "self.act(z)",
+    "z = z + self.bn(x)",
+    "if self.flag: z = z * 3",
+    "if self.training: z = z + x",
+    "if self.extra is not None: z = self.extra(z)",
+]
+END = "self.act(z)", "curve(z)", "F.leaky_relu(z, self.gain)", "F.gelu(z, approximate='tanh')", "z"
+
+
+def _swap_order(block):
+    first, *_ = block.shortcut._modules
+    block.shortcut._modules[first] = block.shortcut._modules.pop(first)
+
+
+def _halve(module, *seen):
+    return seen[-1] / 2 if len(seen) == 2 else seen[0][0] / 2
+
+
+def _patch_class(block):
+    forward = type(block).forward
+    type(block).forward = lambda self, x: forward(self, x) * 2
+
+
+CHANGES = [
+    lambda b: setattr(b, "flag", not b.flag),
+    lambda b: setattr(b, "gain", b.gain / 2),
+    lambda b: setattr(b, "extra", nn.Tanh()),
+    lambda b: setattr(b, "act", nn.ELU()),
+    lambda b: setattr(b, "act", SwishMe()),
+    lambda b: setattr(b.act, "__class__", nn.Tanh),
+    lambda b: setattr(b.act, "forward", torch.sin),
+    lambda b: setattr(b.drop, "p", 0.5),
+    lambda b: setattr(b.prelu, "weight", nn.Parameter(-b.prelu.weight.detach())),
+    lambda b: b.shortcut.append(nn.Tanh()),
+    lambda b: b.train(not b.training),
+    lambda b: b.bn.eval(),
+    lambda b: b.act.register_forward_pre_hook(_halve),
+    lambda b: b.bn.register_forward_hook(_halve),
+    lambda b: b.shortcut.register_forward_hook(_halve),
+    lambda b: b.register_forward_hook(_halve),
+    lambda b: type(b).forward.__globals__.update(curve=F.mish),
+    _swap_order,
+    _patch_class,
+]
+
+
+def random_blocks(seed, device):
+    """(fused, plain), which share no class."""
+    rng = random.Random(seed)
+    lines = rng.choice(START), *rng.choices(MIDDLE, k=rng.randint(0, 3))
+    lines += (f"return {rng.choice(END)}",)
+    torch.manual_seed(seed)
+    (model, _), plain = with_reference(block_of(*lines), device), block_of(*lines)
+    plain.to(device, torch.float64).load_state_dict(model.state_dict())
+    return convert_sync_batchnorm(model, fuse=True, fold=rng.choice([True, "always"])), plain, rng
+
+
+def torch_takes(plain, x):
+    """It refuses some changes in place."""
+    try:
+        copy.deepcopy(plain)(x.clone().requires_grad_()).sum().backward()
+    except RuntimeError:
+        return False
+    return True
+
+
+@pytest.mark.slow
+def test_random_blocks_that_change_between_steps(device):
+    planned = refused = 0
+    for seed in range(3 * len(CHANGES)):
+        model, plain, rng = random_blocks(seed, device)
+        x = image(device)
+        planned += not runs_its_forward(copy_that_has_run(model, x), x)
+        for change in None, CHANGES[seed % len(CHANGES)], rng.choice(CHANGES):
+            change and (change(model), change(plain))
+            if not torch_takes(plain, x):
+                break
+            try:
+                assert_same_step(model, plain, x)
+            except RuntimeError as error:
+                assert any(refusal in str(error) for refusal in REFUSALS), seed
+                refused += 1
+                break
+    assert planned > 25 and refused < 4
+
+
+def copy_that_has_run(model, x):
+    (model := copy.deepcopy(model))(x)
+    return model
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_each_change_is_noticed(change):
+    lines = (
+        "z = self.act(self.bn(self.conv(x)) + x)",
+        "z = self.prelu(self.drop(self.shortcut(z))) * self.gain",
+        "if self.flag: z = z * 3",
+        "if self.extra is not None: z = self.extra(z)",
+        "return curve(z)",
+    )
+    (model, _), plain, x = with_reference(block_of(*lines)), block_of(*lines).double(), image()
+    assert not runs_its_forward(convert_sync_batchnorm(model, fuse=True), x)
+    plain.load_state_dict(model.state_dict())
+    change(model), change(plain)
+    assert_same_step(model, plain, x)
+
+
+def _ranks_that_differ(device):
+    rank, compared = dist.get_rank(), 0
+    for seed in range(100, 116):
+        model, plain, _ = random_blocks(seed, device)
+        if not torch_takes(plain, x := image(device)):
+            continue
+        if rank and seed % 2:
+            model.register_forward_hook(lambda *_: None)
+        elif rank:
+            model = convert_sync_batchnorm(copy.deepcopy(plain))
+        own, whole = x.chunk(2)[rank].clone().requires_grad_(), x.requires_grad_()
+        y, expected = model(own), plain(whole)
+        y.sin().sum().backward(), expected.sin().sum().backward()
+        torch.testing.assert_close(
+            (y, own.grad, dict(model.named_buffers())),
+            (expected.chunk(2)[rank], whole.grad.chunk(2)[rank], dict(plain.named_buffers())),
+        )
+        compared += 1
+
+    # The residual alone needs a gradient, so an unfused rank has nothing to exchange in backward.
+    model, _ = with_reference(block_of("r = self.conv(x)", "return F.relu(self.bn(x) + r)"), device)
+    model.bn.requires_grad_(False)
+    convert_sync_batchnorm(model, fuse=bool(rank))(image(device)).sum().backward()
+    dist.all_reduce(total := torch.ones(1))
+    return compared, total.item()
+
+
+@pytest.mark.slow
+def test_two_ranks_of_which_one_has_a_plan(ranks_on_device, device):
+    for compared, total in ranks_on_device(2).run(_ranks_that_differ, device):
+        assert compared > 10 and total == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "self.calls += 1",
+        "global count; count = 1",
+        "if self.drop(x) is x: z = z * 2",
+        "y = self.drop(x)\n    if y is None: z = z * 2",
+        "if self.shortcut: z = z * 2",
+        "z = z * self.conv.in_channels",
+        "z = Doubled.apply(z)",
+        "z = z * x.dim()",
+        "z = torch.cat([z, x])",
+        "with torch.no_grad(): z = z * 2",
+        "try: z = z / 2\n    except TypeError: pass",
+    ],
+)
+def test_code_that_a_list_could_misread_runs_as_it_is(line):
+    model, plain = with_reference(block_of("z = self.act(self.bn(x))", line, "return z"))
+    assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "relu"}
+    assert runs_its_forward(model, image()) and runs_its_forward(plain, image())
+    assert model.calls == plain.calls
+
+
+class Meddler(nn.Module):
+    def forward(self, x):
+        for block in self.victims:
+            block.flag = True
+        return x
+
+
+def test_a_part_that_changes_its_block_during_the_call():
+    model = block_of("z = self.extra(self.act(self.bn(x)))", "return z * 2 if self.flag else z")
+    model.extra = Meddler()
+    model.extra.victims = []
+    convert_sync_batchnorm(model.double(), fuse=True).extra.victims.append(model)
+    with pytest.raises(RuntimeError, match="while the block was running"):
+        model(image())
+
+
+def test_global_hooks_and_modes_see_every_call():
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    model = convert_sync_batchnorm(block_of("return F.relu(self.bn(x))").double(), fuse=True)
+    hooks, x = nn.modules.module, image()
+    for make in (
+        Mode,
+        lambda: hooks.register_module_forward_hook(lambda *_: None),
+        lambda: hooks.register_module_full_backward_pre_hook(lambda *_: None),
+    ):
+        assert not runs_its_forward(model, x)
+        with make():
+            assert runs_its_forward(model, x)
+
+
+def test_a_hook_that_is_removed_leaves_no_mark():
+    model, x = convert_sync_batchnorm(BasicBlock(4, 4).double(), fuse=True), image()
+    for _ in range(10):
+        with model.relu.register_forward_hook(lambda *_: None):
+            assert runs_its_forward(model, x)
+        assert not runs_its_forward(model, x)
+
+
+def test_a_replica_runs_its_own_parts():
+    model, plain = with_reference(BasicBlock(4, 4))
+    convert_sync_batchnorm(model, fuse=True)(x := image())
+    replica = model._replicate_for_data_parallel()
+    replica.relu = plain.relu = nn.Tanh()
+    torch.testing.assert_close(replica(x), plain(x))
+
+
+def test_a_plan_keeps_neither_the_model_nor_its_tensors_alive():
+    seen = []
+    model = block_of("z = self.act(self.bn(self.conv(x)))", "z = z * 2", "return curve(z)")
+    convert_sync_batchnorm(model.double(), fuse=True)
+    type(model).forward.__globals__["curve"] = lambda z: (
+        seen.append(sum(type(o) is torch.Tensor and o.shape == z.shape for o in gc.get_objects()))
+        or z
+    )
+    x = torch.randn(2, 4, 7, 11, dtype=torch.float64)
+    with torch.no_grad():
+        assert not runs_its_forward(model, x) and seen == [2]
+    gc.collect(), gc.disable()
+    try:
+        weight, model = weakref.ref(model.conv.weight), None
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["whole", "broken", "in place", "by __call__", "own __call__"])
+def test_compiling_a_model_that_has_run(way):
+    class Broken(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                torch._dynamo.graph_break()
+                x = block(x)
+            return x
+
+    class OwnCall(BasicBlock):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    model, plain = with_reference((OwnCall if way == "own __call__" else BasicBlock)(4, 4))
+    convert_sync_batchnorm(model, fuse=True)(x := image()), plain(x)
+    torch.compiler.reset()
+    backend = fusing_backend(graphs := [])
+    if way == "in place":
+        model.compile(backend=backend, fullgraph=True)
+    run = {
+        "whole": torch.compile(model, backend=backend, fullgraph=True).forward,
+        "own __call__": torch.compile(lambda x: model(x), backend=backend, fullgraph=True),
+        "broken": torch.compile(Broken(model), backend=backend),
+        "by __call__": torch.compile(lambda x: model.__call__(x), backend=backend, fullgraph=True),
+    }
+    assert_same_step(model, plain, x, run.get(way))
+    assert len(graphs) == 1 and "relu(" not in graphs[0]

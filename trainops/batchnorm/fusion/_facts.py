@@ -1,0 +1,71 @@
+"""What a plan was made from, in a form that is quick to check again."""
+
+from itertools import chain, repeat
+from operator import contains, is_, itemgetter
+from typing import Any
+
+from torch import nn
+
+from ...runtime import _torch_private as private
+
+_ABSENT = object()
+_tables = itemgetter(private.CHILDREN, *private.HOOK_TABLES)
+
+
+class Facts:
+    """Attributes by identity, and of some modules all that decides what calling them does."""
+
+    def __init__(self) -> None:
+        self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.modules: list[nn.Module] = []
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        value = getattr(owner, name, _ABSENT)
+        self._attributes[id(owner), name] = owner, name, value
+        return value
+
+    def entry(self, table: dict[str, Any], name: str) -> Any:
+        view = _View()
+        view.__dict__ = table
+        return self.attribute(view, name)
+
+    def module(self, module: nn.Module) -> None:
+        self.attribute(kind := module.__class__, "__call__")
+        self.attribute(self.attribute(kind, "forward"), "__code__")
+        self.modules.append(module)
+
+    def add(self, other: "Facts") -> None:
+        self._attributes |= other._attributes
+        self.modules += other.modules
+
+    def seal(self) -> None:
+        """The first module, which holds the facts, is a weak proxy."""
+        root, *others = self.modules
+        self.attribute(root, "__class__")
+        self._owners, self._names, self._values = zip(*self._attributes.values(), strict=True)
+        self._root, self._others = root, list(dict.fromkeys(others))
+        self._states = [vars(module) for module in self._others]
+        self._ordered = [private.children(m) for m in self.modules if isinstance(m, nn.Sequential)]
+        self._found = self._find()
+        for index in range(len(self._states) + 1):
+            self._found[index] = tuple(dict(table.items()) for table in self._found[index])
+
+    def hold(self) -> bool:
+        now = map(getattr, self._owners, self._names, repeat(_ABSENT))
+        return all(map(is_, now, self._values)) and self._find() == self._found
+
+    def _find(self) -> list[Any]:
+        own, states = vars(self._root), self._states
+        return [
+            _tables(own),
+            *map(_tables, states),
+            "forward" in own,
+            *map(contains, states, repeat("forward")),
+            *map(dict.get, states, repeat(private.CALL_OVERRIDE)),
+            *map(type, self._others),
+            *chain.from_iterable(self._ordered),
+        ]
+
+
+class _View:
+    """Has the entries of a dict as attributes."""
