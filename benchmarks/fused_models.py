@@ -2,7 +2,7 @@
 
 import gc
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,24 +40,26 @@ def workloads() -> list[Workload]:
     return found
 
 
-def peak_mib(workload: Workload, norm: str) -> float:
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    training(workload, norm, warm_up=3)
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+def peaks_mib(workload: Workload) -> dict[str, float]:
+    """A dropped model's buckets are freed at the next collective, and would hide as much."""
+    peaks, kept = {}, []
+    for norm in "trainops", "BatchNorm2d":
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        kept.append(training(workload, norm, warm_up=3))
+        peaks[f"MiB, {norm}"] = (torch.cuda.max_memory_allocated() - before) / 2**20
+    return peaks
 
 
-def measure(workload: Workload, variants: Iterable[str] = VARIANTS) -> dict[str, Any]:
-    ours, plain = peak_mib(workload, "trainops"), peak_mib(workload, "BatchNorm2d")
-    steps = {name: training(workload, *VARIANTS[name]) for name in variants}
+def measure(workload: Workload) -> dict[str, Any]:
+    steps = {name: training(workload, *options) for name, options in VARIANTS.items()}
     seconds = wall_times(steps, rounds=3, repeats=10)
     return {
         "step": str(workload),
         **{name: 1e3 * time for name, time in seconds.items()},
         "speed-up on BatchNorm2d": seconds["BatchNorm2d"] / seconds["trainops"],
-        "MiB, trainops": ours,
-        "MiB, BatchNorm2d": plain,
+        **peaks_mib(workload),
     }
 
 
@@ -74,6 +76,7 @@ def run() -> list[Table]:
     rows = []
     for workload in workloads():
         torch.compiler.reset()
+        gc.collect()
         rows.append(measure(workload))
     return [table(rows)]
 

@@ -41,8 +41,6 @@ quack, Liger's Hopper kernel and torch's chunked loss have never been timed here
 `plugins` needs pycuda, `convergence` Debian's `dataset-fashion-mnist`, and the YOLO row
 `ultralytics`.
 `zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.
-`fused_models` has not been run as one command: its figures come from its `measure`, with a process
-for each model, compiled side by side and timed one at a time.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective

@@ -13,6 +13,7 @@ from ..fusion._scope import Route, Scope
 from ..fusion._spellings import (
     ADDS,
     ADDS_IN_PLACE,
+    RESIDUAL,
     as_activation,
     as_pool,
     function_of,
@@ -24,8 +25,7 @@ from ._tracing import CONTEXT, PASSES, STORED, is_simple, trace
 
 _PRODUCERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.Linear)
 _TRACEABLE = (nn.Identity, nn.Dropout, nn.MaxPool2d)
-_RESIDUAL = "residual"  # a layer whose output is added inside another's kernel
-_BARE = ("add", _RESIDUAL)  # an outer module may see the activation that follows
+_BARE = ("add", RESIDUAL)  # an outer module may see the activation that follows
 
 
 class Match(NamedTuple):
@@ -183,7 +183,7 @@ def _after(layer: fx.Node, taken: set[fx.Node]) -> Match | None:
     if not _can_wait(chain, user):
         return None
     if user in taken:
-        return _match(_RESIDUAL, chain)
+        return _match(RESIDUAL, chain)
     if function_of(user) in ADDS_IN_PLACE and user.args[0] is not chain[-1]:
         return None  # others may hold the tensor that it changes
     taken.add(user)

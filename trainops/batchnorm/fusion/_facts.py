@@ -17,6 +17,7 @@ class Facts:
 
     def __init__(self) -> None:
         self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self._inherited: dict[tuple[int, str], tuple[nn.Module, str]] = {}
         self.modules: list[nn.Module] = []
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -30,12 +31,18 @@ class Facts:
         return self.attribute(view, name)
 
     def module(self, module: nn.Module) -> None:
-        self.attribute(kind := module.__class__, "__call__")
-        self.attribute(self.attribute(kind, "forward"), "__code__")
+        self.attribute(module.__class__, "__call__")
+        self.inherited(module, "forward")
         self.modules.append(module)
+
+    def inherited(self, module: nn.Module, name: str) -> None:
+        """A member of its class, and whether the module has one of its own."""
+        self.attribute(module.__class__, name)
+        self._inherited[id(module), name] = module, name
 
     def add(self, other: "Facts") -> None:
         self._attributes |= other._attributes
+        self._inherited |= other._inherited
         self.modules += other.modules
 
     def seal(self) -> None:
@@ -43,6 +50,7 @@ class Facts:
         root, *others = self.modules
         self.attribute(root, "__class__")
         self._owners, self._names, self._values = zip(*self._attributes.values(), strict=True)
+        self._heirs, self._members = zip(*self._inherited.values(), strict=True)
         self._root, self._others = root, list(dict.fromkeys(others))
         self._states = [vars(module) for module in self._others]
         self._ordered = [private.children(m) for m in self.modules if isinstance(m, nn.Sequential)]
@@ -55,12 +63,11 @@ class Facts:
         return all(map(is_, now, self._values)) and self._find() == self._found
 
     def _find(self) -> list[Any]:
-        own, states = vars(self._root), self._states
+        states = self._states
         return [
-            _tables(own),
+            _tables(vars(self._root)),
             *map(_tables, states),
-            "forward" in own,
-            *map(contains, states, repeat("forward")),
+            *map(contains, map(vars, self._heirs), self._members),
             *map(dict.get, states, repeat(private.CALL_OVERRIDE)),
             *map(type, self._others),
             *chain.from_iterable(self._ordered),

@@ -14,7 +14,7 @@ UNFUSED, FUSED, FOLDED_WHERE_FASTER, ALWAYS_FOLDED = range(4)
 
 def could_win(inputs: int, outputs: int) -> bool:
     """Folding moves fewer bytes of the output, for more products over the input."""
-    return inputs <= 128 and outputs >= 4 * inputs and _fits_kernels(inputs, outputs)
+    return inputs <= 256 and outputs >= 4 * inputs and _fits_kernels(inputs, outputs)
 
 
 def wins(rows: Any, inputs: int, outputs: int) -> bool:

@@ -18,6 +18,7 @@ from ..stages._pool import Pool
 
 ADDS = {operator.add, torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__}
 ADDS_IN_PLACE = {operator.iadd, Tensor.add_, Tensor.__iadd__}
+RESIDUAL = "residual"  # marks a layer whose output is added inside another's kernel
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 _HARDSWISH, _MISH = Activation(curves.HARDSWISH), Activation(curves.MISH)
 _GELUS = {"none": Activation(curves.GELU), "tanh": Activation(curves.GELU_TANH)}

@@ -7,6 +7,7 @@ it reads and refuse all else: no branch can depend on a tensor, and no effect ca
 
 import dis
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Collection
 from itertools import pairwise
@@ -121,16 +122,19 @@ class Listing:
             for child in private.children(module).values():
                 x = self._call(child, x)
             return x
-        forward = kind.forward
-        if type(forward) is not FunctionType or (names := _globals_of(forward.__code__)) is None:
+        output = self._run(module, kind.forward, x)
+        return output if type(output) is Value else _refuse()
+
+    def _run(self, module: nn.Module, method: Any, *args: Any) -> Any:
+        code = self.facts.attribute(method, "__code__")
+        if type(method) is not FunctionType or (names := _globals_of(code)) is None:
             raise NotStraight
-        found = {name: self._wrap(self.facts.entry(forward.__globals__, name)) for name in names}
+        found = {name: self._wrap(self.facts.entry(method.__globals__, name)) for name in names}
         try:
             own = _stand_in(read=functools.partial(self._read, module))
-            output = FunctionType(forward.__code__, found)(own, x)
+            return FunctionType(code, found)(own, *args)
         except (TypeError, AttributeError, ArithmeticError, NameError) as error:
             raise NotStraight from error
-        return output if type(output) is Value else _refuse()
 
     def _call(self, module: Any, *args: Any, **kwargs: Any) -> Value:
         if not isinstance(module, nn.Module):
@@ -154,12 +158,16 @@ class Listing:
             self.facts = outer
 
     def _read(self, module: nn.Module, name: str) -> Any:
-        if hasattr(module.__class__, name):
-            raise NotStraight
+        if hasattr(kind := module.__class__, name):
+            self.facts.inherited(module, name)
+            if name in vars(module) or type(inspect.getattr_static(kind, name)) is not FunctionType:
+                raise NotStraight
+            return _stand_in(call=functools.partial(self._run, module, getattr(kind, name)))
         if name in vars(module):
             return self._wrap(self.facts.attribute(module, name))
         if name in (parameters := private.own_parameters(module)):
-            if type(parameters[name]) not in (nn.Parameter, type(None)):
+            # A plan keeps it alive even if it is replaced, so it must be as small as a PReLU's.
+            if type(value := parameters[name]) is not nn.Parameter or value.dim() > 1:
                 raise NotStraight
             return self._wrap(self.facts.attribute(module, name))
         if name not in (children := private.children(module)):
@@ -186,7 +194,7 @@ class Listing:
 def _globals_of(code: CodeType) -> tuple[str, ...] | None:
     """Those that the code reads, or None if it may do more than stand-ins would notice."""
     instructions = list(dis.get_instructions(code))
-    if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_exceptiontable:
+    if code.co_exceptiontable:
         return None
     for before, each in pairwise(instructions):
         # `is None` asks no stand-in, so it is left to attributes.

@@ -15,7 +15,7 @@ from ..paths._call import NO_UPDATE, Begun, Call
 from ..paths._labels import label_of
 from ..paths._native import NO_CONVOLUTION, NO_OTHER_LAYER, NativeBegun
 from ..paths._nccl import exchange_handle, labelled, native_op
-from ..stages._activations import IDENTITY, WITHOUT_OPTIONS, Activation
+from ..stages._activations import IDENTITY, LINEAR, WITHOUT_OPTIONS, Activation
 from ._after import Normalised, becomes
 from ._permits import permit_for
 from ._placeholder import Permit, Placeholder
@@ -23,9 +23,12 @@ from ._spellings import ADDS, ADDS_IN_PLACE, as_activation
 
 
 def run_usual(
-    layer: Any, x: Tensor, residual: Tensor | None, activation: Activation, may_wait: bool
+    layer: Any, x: Tensor, residual: Any, activation: Activation, may_wait: bool
 ) -> Tensor | None:
-    """What `run_fused` gives, or None, and then nothing has happened. A residual fits x."""
+    """What `run_fused` gives, or None, and then nothing has happened.
+
+    The residual is a tensor that fits x, or a placeholder that has no other use.
+    """
     shape, parameters = x.shape, private.own_parameters(layer)
     weight, bias = parameters.get("weight"), parameters.get("bias")
     if (
@@ -39,11 +42,16 @@ def run_usual(
         return None
     handle = handle and labelled(handle, label_of(layer))
     settings = *layer._running(), weight, bias, layer.eps
+    if type(residual) is Placeholder:
+        other = residual._work
+        if activation.curve != LINEAR or type(other) is not Usual or not other.can_join(x):
+            return None
+        return native_op("sync_bn_plus_layer")(x, *settings, *activation, handle, *other.addend())
     permit = permit_for(layer, x) if may_wait and activation is IDENTITY else None
     if permit is None:
-        return native_op("sync_bn")(x, residual, *settings, *activation, True, handle)[0]
+        return native_op("sync_bn")(x, residual, *settings, *activation, True, handle)
     if foreseen := WITHOUT_OPTIONS.get(layer._fusion):
-        output, moments = native_op("sync_bn")(x, None, *settings, *foreseen, True, handle)
+        output, moments = native_op("sync_bn_and_moments")(x, *settings, *foreseen, handle)
     else:
         moments, output = native_op("begin")(x, *NO_CONVOLUTION, *settings, *IDENTITY, handle)
     work = Usual(permit, [x, weight, bias], shape, layer, layer.eps, moments)
@@ -100,6 +108,15 @@ class Usual(Normalised):
             total._residual = args[1]
             return becomes(own if function in ADDS_IN_PLACE else None, total)
         return super().take(own, function, args, kwargs)
+
+    def can_join(self, x: Tensor) -> bool:
+        """Whether the kernels of a layer whose input is x can add this to its output."""
+        return self.is_bare() and x.requires_grad and self._is_alike(x)
+
+    def addend(self) -> tuple[Any, ...]:
+        self.check()
+        x, weight, bias = self.inputs
+        return x, self._moments, weight, bias, self._eps
 
     def _can_wait_with(self, function: Any, other: Any) -> bool:
         return (

@@ -35,7 +35,7 @@ def evaluate(
     if mean is not None and is_untraced(x) and (handle := exchange_handle(None, x)) is not None:
         activation = for_channels(settings.activation, x.shape[1])
         arguments = mean, var, None, None, *settings[:3], *activation
-        return native_op("sync_bn")(x, residual, *arguments, False, handle)[0]
+        return native_op("sync_bn")(x, residual, *arguments, False, handle)
     if torch.compiler.is_compiling() or private.is_jit_tracing():
         return _standard_ops(x, residual, mean, var, settings)
     # Like the kernels: one rounding, and the layout of x.

@@ -31,7 +31,7 @@ def handle_for(call: Call) -> int | None:
 def run(call: Call, handle: int) -> Tensor:
     activation = for_channels(call.activation, call.layer.num_features)
     settings = call.weight, call.bias, call.eps, *activation
-    return native_op("sync_bn")(call.x, call.residual, *call.running, *settings, True, handle)[0]
+    return native_op("sync_bn")(call.x, call.residual, *call.running, *settings, True, handle)
 
 
 def begin(call: Call, handle: int) -> Begun:

@@ -4,10 +4,11 @@
 // A layer has two, as its forward has two halves. SyncBNStatisticsBackward is made when the layer
 // is called, and holds the exchange. So that takes the same turn in backward, among all ranks'
 // exchanges and DDP's buckets, however late a rank made the output and whatever it fused into it.
+// Where nothing can come between the two, the other node runs it, which spares the engine a turn.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/engine.h>
 
 #include "../node.h"
 #include "folded.h"
@@ -15,6 +16,7 @@
 
 namespace trainops::batchnorm {
 
+using torch::autograd::Node;
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
@@ -28,8 +30,10 @@ struct Share {
   Winners winners;
 };
 
-struct SyncBNStatisticsBackward : torch::autograd::Node {
-  enum Output { kX, kWeight, kBias, kConvolutionWeight, kConvolutionBias };
+inline void reroute_to_shortcut(Node* before);
+
+struct SyncBNStatisticsBackward : Node {
+  enum Output { kX, kWeight, kBias, kConvolutionWeight, kConvolutionBias, kOutputs };
 
   // A checkpoint lets each backward unpack a tensor only once.
   struct Pass {
@@ -98,20 +102,24 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
   }
 
   variable_list apply(variable_list&& grads) override {
+    reroute_to_shortcut(next_edge(kX).function.get());
+    return gradients(grads[0], task_should_compute_output(kX));
+  }
+
+  variable_list gradients(const Tensor& dmoments, bool needs_dx) {
     const std::lock_guard<std::mutex> lock(mutex_);
     const Pass own = std::move(pass());
     pass_.reset();
     if (is_plain) {
-      return apply_plainly(own, grads[0].defined() ? grads[0] : moments.new_zeros(moments.sizes()));
+      return apply_plainly(own, dmoments.defined() ? dmoments : moments.new_zeros(moments.sizes()));
     }
     TORCH_CHECK(!own.shares.empty(), name(), " runs only after SyncBNBackward.");
     Collected total = own.shares[0].collected;
     for (size_t i = 1; i < own.shares.size(); ++i) add(total, own.shares[i].collected);
 
-    variable_list outputs(num_outputs());
+    variable_list outputs(kOutputs);
     outputs[kWeight] = total.dweight, outputs[kBias] = total.dbias;
     // Every rank exchanges, since another may need dx.
-    const bool needs_dx = task_should_compute_output(kX);
     if (kept.defined()) {
       Folded folded(own.x, channels(), kept);
       folded.share_sums(total.sums, exchange, [&](int* receipt) {
@@ -133,9 +141,9 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
       const bool is_first = &share == &own.shares[0];  // it carries the terms of the statistics
       stages.share_sums(total.sums, is_first ? exchange : nullptr, [&](int* receipt) {
         if (!needs_dx) return stages.sign(receipt);
-        const Tensor dx = stages.input_gradient(
-            share.collected, moments,
-            is_first && batch_statistics ? total.sums : Tensor(), share.settings, receipt);
+        const Tensor sums = is_first && batch_statistics ? total.sums : Tensor();
+        const Tensor dx =
+            stages.input_gradient(share.collected, moments, sums, share.settings, receipt);
         outputs[kX] = is_first ? dx : outputs[kX].add_(dx);
       });
     }
@@ -151,7 +159,7 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
 
  private:
   variable_list apply_plainly(const Pass& own, const Tensor& dmoments) const {
-    variable_list total(num_outputs());
+    variable_list total(kOutputs);
     if (batch_statistics) {
       total = in_python("_trainops_passes::statistics_gradients", own, dmoments, moments, {}, first,
                         {}, {});
@@ -178,9 +186,14 @@ struct SyncBNStatisticsBackward : torch::autograd::Node {
 // In a chain of residual blocks, y has two gradients: from the next block's first layer and from
 // its shortcut. Autograd would add them in a pass of its own. So a node with a gate has a second
 // input, to which the next block's node sends the shortcut's gradient, and the kernel adds them.
-struct SyncBNBackward : torch::autograd::Node {
+struct SyncBNBackward : Node {
   enum Input { kDy, kShortcutDy };
-  enum Output { kStatistics, kResidual, kSlopes, kShortcut };
+  enum Output { kStatistics, kResidual, kSlopes, kShortcut, kX, kWeight, kBias };
+  using Statistics = SyncBNStatisticsBackward;
+
+  // If given, it is no part of the graph, and this node has its edges from kX on.
+  decltype(make_node<Statistics>()) inner;
+  bool is_shortcut_taken = false;
 
   SavedVariable gate, slopes, winners, places;  // a folded layer's gate is its mask
   Activation activation;
@@ -188,17 +201,62 @@ struct SyncBNBackward : torch::autograd::Node {
 
   std::string name() const override { return "SyncBNBackward"; }
 
-  // Call once the other edges are set.
-  void link_shortcut() {
-    const auto producer = next_edge(kResidual).function;
-    if (dynamic_cast<SyncBNBackward*>(producer.get()) && producer->num_inputs() > kShortcutDy) {
-      add_next_edge({producer, kShortcutDy});
+  // The node that made a tensor, if its second input can take a gradient of that tensor.
+  static SyncBNBackward* with_shortcut(const torch::autograd::Edge& edge) {
+    auto* node = dynamic_cast<SyncBNBackward*>(edge.function.get());
+    return node && node->num_inputs() > kShortcutDy ? node : nullptr;
+  }
+
+  // Hooks, retain_grad and autograd.grad look at the first input alone, and must find the sum
+  // there.
+  bool runs_unobserved() {
+    if (!tensor_pre_hooks().empty() || !retains_grad_hooks().empty() || !pre_hooks().empty() ||
+        !post_hooks().empty()) {
+      return false;
     }
+    const auto* tasks = torch::autograd::get_current_graph_task_exec_info();
+    if (!tasks) return false;  // a node was called by hand
+    const auto task = tasks->find(this);
+    return task == tasks->end() ? tasks->empty() : task->second.needed_ && !task->second.captures_;
   }
 
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    auto& layer = static_cast<SyncBNStatisticsBackward&>(*next_edge(kStatistics).function);
+    if (!inner) return apply_to(static_cast<Statistics&>(*next_edge(kStatistics).function), grads);
+    if (at::GradMode::is_enabled()) release_inner_after_this_pass();
+    variable_list outputs = apply_to(*inner, grads);
+    const Tensor dmoments = std::move(outputs[kStatistics]);
+    const auto* tasks = torch::autograd::get_current_graph_task_exec_info();
+    if (!tasks || tasks->empty() || task_should_compute_output({{kX, kBias + 1}})) {
+      reroute_to_shortcut(next_edge(kX).function.get());
+      variable_list found = inner->gradients(dmoments, task_should_compute_output(kX));
+      std::move(found.begin(), found.begin() + Statistics::kBias + 1, outputs.begin() + kX);
+    }
+    return outputs;
+  }
+
+  void release_variables() override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (auto* saved : {&gate, &slopes, &winners, &places}) saved->reset_data();
+    if (inner) inner->release_variables();
+  }
+
+ private:
+  // Second derivatives reach the moments by several ways, and must meet there for one exchange.
+  void release_inner_after_this_pass() {
+    if (!inner->num_inputs()) {  // or an earlier pass has failed
+      inner->set_next_edges({next_edge(kX), next_edge(kWeight), next_edge(kBias), {}, {}});
+      inner->add_input_metadata(inner->moments);
+    }
+    if (torch::autograd::get_current_graph_task_id() == -1) return;
+    torch::autograd::Engine::get_default_engine().queue_callback([this, alive = getptr()] {
+      if (!inner) return;
+      next_edges()[kStatistics] = {std::move(inner), 0};
+      std::fill(next_edges().begin() + kX, next_edges().end(), torch::autograd::Edge());
+    });
+  }
+
+  variable_list apply_to(Statistics& layer, variable_list& grads) {
     auto& pass = layer.pass();
     Share share{{},
                 std::move(grads[kDy]),
@@ -227,13 +285,7 @@ struct SyncBNBackward : torch::autograd::Node {
     return outputs;
   }
 
-  void release_variables() override {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    for (auto* saved : {&gate, &slopes, &winners, &places}) saved->reset_data();
-  }
-
- private:
-  Collected collect(SyncBNStatisticsBackward& layer, const Share& share, const Tensor& dy,
+  Collected collect(Statistics& layer, const Share& share, const Tensor& dy,
                     const Tensor& shortcut_dy, const Tensor& own_gate) const {
     const Tensor& x = layer.pass().x;
     return layer.kept.defined() ? Folded(x, layer.channels(), layer.kept)
@@ -244,8 +296,7 @@ struct SyncBNBackward : torch::autograd::Node {
                                                              layer.moments, share.settings);
   }
 
-  variable_list apply_plainly(SyncBNStatisticsBackward& layer, const Share& share,
-                              Tensor residual) {
+  variable_list apply_plainly(Statistics& layer, const Share& share, Tensor residual) {
     Tensor dy = share.dy;
     Activation ahead = activation;
     // Such a gate is y or a bit mask. Given ones, the kernels read the derivative from it.
@@ -257,30 +308,33 @@ struct SyncBNBackward : torch::autograd::Node {
       dy = dy.mul(derivative), ahead = {}, residual.reset();
     }
     const Tensor moments = layer.moments.tensor_data();
-    torch::autograd::impl::set_gradient_edge(moments, next_edge(kStatistics));
+    torch::autograd::impl::set_gradient_edge(moments, {layer.getptr(), 0});
     variable_list found = layer.in_python("_trainops_passes::output_gradients", layer.pass(), dy,
                                           moments, residual, ahead, share.settings.slopes, pool);
     // The layer's gradients come first.
-    variable_list outputs(found.begin() + layer.num_outputs(), found.end());
+    variable_list outputs(found.begin() + Statistics::kOutputs, found.end());
     outputs.resize(num_outputs());
     layer.pass().plain_shares.push_back(std::move(found));
     return outputs;
   }
 
-  // Hooks, retain_grad and autograd.grad look at the first input alone, and must find the sum
-  // there.
   bool may_take_shortcut() {
-    if (num_outputs() <= kShortcut || !post_hooks().empty()) return false;
-    Node& producer = *next_edge(kShortcut).function;
-    if (!producer.tensor_pre_hooks().empty() || !producer.retains_grad_hooks().empty() ||
-        !producer.pre_hooks().empty() || !producer.post_hooks().empty()) {
-      return false;
-    }
-    const auto* tasks = torch::autograd::get_current_graph_task_exec_info();
-    if (!tasks) return false;  // the node was called by hand
-    const auto task = tasks->find(&producer);
-    return task == tasks->end() || !task->second.captures_;
+    auto* producer = static_cast<SyncBNBackward*>(next_edge(kShortcut).function.get());
+    return producer && post_hooks().empty() && producer->runs_unobserved();
   }
 };
+
+// Where a shortcut has a convolution, that sends the second gradient. Its node runs after that of
+// the layer behind it, which can still turn it to the second input if the graph is not kept.
+inline void reroute_to_shortcut(Node* before) {
+  if (!before || !before->num_outputs()) return;
+  torch::autograd::Edge& edge = before->next_edges()[0];
+  SyncBNBackward* producer = SyncBNBackward::with_shortcut(edge);
+  if (producer && !producer->is_shortcut_taken && producer->runs_unobserved() &&
+      !torch::autograd::get_current_graph_task_keep_graph()) {
+    producer->is_shortcut_taken = true;
+    edge.input_nr = SyncBNBackward::kShortcutDy;
+  }
+}
 
 }  // namespace trainops::batchnorm

@@ -23,6 +23,17 @@ using torch::autograd::impl::gradient_edge;
     unwrap(weight), unwrap(bias), eps, {Curve(curve), slope, ceiling.value_or(NAN), comes_first}, \
         unwrap(slopes)                                                                            \
   }
+#define TRAINOPS_BUFFERS \
+  const Optional &mean, const Optional &var, const Optional &batches, std::optional<double> momentum
+#define TRAINOPS_BUFFERS_GIVEN \
+  Buffers { unwrap(mean), unwrap(var), unwrap(batches), momentum }
+#define TRAINOPS_ADDEND                                                                  \
+  const Optional &residual, const Optional &other_moments, const Optional &other_weight, \
+      const Optional &other_bias, double other_eps
+#define TRAINOPS_ADDEND_GIVEN                                                                      \
+  Addend {                                                                                         \
+    unwrap(residual), unwrap(other_moments), {unwrap(other_weight), unwrap(other_bias), other_eps} \
+  }
 
 const Tensor& unwrap(const Optional& tensor) {
   static const Tensor absent;
@@ -50,44 +61,61 @@ void refuse_forward_mode(std::initializer_list<const Tensor*> inputs) {
 
 // Eager calls.
 
-auto attach_statistics(const Tensor& moments, const Tensor& x, const Settings& settings,
-                       bool batch_statistics, int64_t handle, const Tensor& matrix = {},
-                       const Tensor& offset = {}) {
+auto statistics_node(const Tensor& moments, const Tensor& x, const Settings& settings,
+                     bool batch_statistics, int64_t handle) {
   const auto node = make_node<SyncBNStatisticsBackward>();
-  node->set_next_edges(collect_next_edges(x, settings.weight, settings.bias, matrix, offset));
   node->x = SavedVariable(x, false);
   node->weight = SavedVariable(settings.weight, false);
   node->bias = SavedVariable(settings.bias, false);
-  node->moments = moments.tensor_data();
+  node->moments = moments;
   node->eps = settings.eps;
   if (settings.activation.comes_first) node->first = settings.activation;
   node->batch_statistics = batch_statistics;
   node->exchange = Exchange::from_handle(handle);
+  return node;
+}
+
+auto attach_statistics(const Tensor& moments, const Tensor& x, const Settings& settings,
+                       bool batch_statistics, int64_t handle, const Tensor& matrix = {},
+                       const Tensor& offset = {}) {
+  const auto node = statistics_node(moments.tensor_data(), x, settings, batch_statistics, handle);
+  node->set_next_edges(collect_next_edges(x, settings.weight, settings.bias, matrix, offset));
   torch::autograd::set_history(moments, node);
   return node;
 }
 
-auto output_node(const Tensor& moments, const Edge& residual, const Tensor& slopes) {
+// `edges` are in the order of its outputs. The shortcut's is filled in here.
+auto output_node(torch::autograd::edge_list edges, const Tensor& slopes) {
   const auto node = make_node<SyncBNBackward>();
-  node->set_next_edges({gradient_edge(moments), residual, collect_next_edges(slopes)[0]});
-  node->link_shortcut();
+  const Edge& residual = edges[SyncBNBackward::kResidual];
+  if (auto* producer = SyncBNBackward::with_shortcut(residual)) {
+    edges[SyncBNBackward::kShortcut] = {residual.function, SyncBNBackward::kShortcutDy};
+    producer->is_shortcut_taken = true;
+  }
+  node->set_next_edges(std::move(edges));
   node->slopes = SavedVariable(slopes, false);
   return node;
 }
 
+Edge edge_of(const Tensor& tensor) { return tensor.defined() ? gradient_edge(tensor) : Edge(); }
+
 // Another layer's output is never made, but has its node.
 Edge edge_of(const Addend& addend) {
-  if (!addend.moments.defined()) return collect_next_edges(addend.values)[0];
+  if (!addend.moments.defined()) return edge_of(addend.values);
   if (!addend.moments.requires_grad()) return {};
-  const auto node = output_node(addend.moments, {}, {});
+  const auto node = output_node({edge_of(addend.moments), {}, {}, {}}, {});
   return {node, node->add_input_metadata(addend.values)};
 }
 
-void attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
-                   const Settings& settings, const Pool& pool, const Winners& winners,
-                   const Tensor& mask = {}) {
+// Given x, the node will hold the layer's other one.
+auto attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
+                   const Settings& settings, const Tensor& mask = {}, const Tensor& x = {}) {
   const Activation& activation = settings.activation;
-  const auto node = output_node(moments, edge_of(addend), settings.slopes);
+  const auto node = output_node(
+      {edge_of(moments), edge_of(addend), edge_of(settings.slopes), Edge(), edge_of(x),
+       x.defined() ? edge_of(settings.weight) : Edge(),
+       x.defined() ? edge_of(settings.bias) : Edge()},
+      settings.slopes);
   torch::autograd::set_history(y, node);
   const bool is_gated =
       addend.values.defined() && !activation.is_identity() && !activation.comes_first;
@@ -97,44 +125,65 @@ void attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
                                                       : SavedVariable(addend.values, false);
     node->add_input_metadata(y);  // kShortcutDy
   }
-  node->winners = SavedVariable(winners.values, false);
-  node->places = SavedVariable(winners.places, false);
-  node->pool = pool;
   node->activation = activation;
+  return node;
 }
 
-// A whole layer. Returns y, and the moments, from which `finish` can make another output.
-std::tuple<Tensor, Tensor> sync_bn(const Tensor& x, const Optional& residual, const Optional& mean,
-                                   const Optional& var, const Optional& batches,
-                                   std::optional<double> momentum, TRAINOPS_SETTINGS,
-                                   bool batch_statistics, int64_t handle) {
-  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
-  refuse_forward_mode({&x, &unwrap(residual), &settings.weight, &settings.bias, &settings.slopes});
-  const bool needs_nodes = compute_requires_grad(x, residual, weight, bias, slopes);
+// A whole layer. Returns y and the moments, from which `finish` can make another output unless this
+// one `is_last`.
+std::tuple<Tensor, Tensor> whole(const Tensor& x, const Addend& addend, const Buffers& buffers,
+                                 const Settings& settings, bool batch_statistics, int64_t handle,
+                                 bool is_last) {
+  const Tensor& residual = addend.values;
+  refuse_forward_mode({&x, &residual, &settings.weight, &settings.bias, &settings.slopes});
+  const bool needs_nodes = compute_requires_grad(x, residual, addend.moments, settings.weight,
+                                                 settings.bias, settings.slopes);
   const at::NoGradGuard no_grad;
-  const auto [y, moments] = Stages(x).forward(
-      unwrap(residual), settings, {unwrap(mean), unwrap(var), unwrap(batches), momentum},
-      batch_statistics, Exchange::from_handle(handle));
-  if (needs_nodes) {
+  const auto [y, moments] =
+      Stages(x).forward(addend, settings, buffers, batch_statistics, Exchange::from_handle(handle));
+  if (!needs_nodes) return {y, moments};
+  // A leaf's gradient may fill a bucket of DDP's, which other ranks send before the exchange.
+  const bool has_leaf = settings.slopes.defined() ||
+                        (residual.defined() && residual.requires_grad() && residual.is_leaf());
+  if (is_last && !has_leaf) {
+    const auto inner = statistics_node(moments, x, settings, batch_statistics, handle);
+    attach_output(y, {}, addend, settings, {}, x)->inner = inner;
+  } else {
     attach_statistics(moments, x, settings, batch_statistics, handle);
-    attach_output(y, moments, {unwrap(residual)}, settings, {}, {});
+    attach_output(y, moments, addend, settings);
   }
   return {y, moments};
+}
+
+Tensor sync_bn(const Tensor& x, const Optional& residual, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS,
+               bool batch_statistics, int64_t handle) {
+  return std::get<0>(whole(x, {unwrap(residual)}, TRAINOPS_BUFFERS_GIVEN, TRAINOPS_SETTINGS_GIVEN,
+                           batch_statistics, handle, true));
+}
+
+std::tuple<Tensor, Tensor> sync_bn_and_moments(const Tensor& x, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS,
+                                               int64_t handle) {
+  return whole(x, {}, TRAINOPS_BUFFERS_GIVEN, TRAINOPS_SETTINGS_GIVEN, true, handle, false);
+}
+
+// Its residual is the output of a layer that is begun.
+Tensor sync_bn_plus_layer(const Tensor& x, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS, int64_t handle,
+                          TRAINOPS_ADDEND) {
+  return std::get<0>(whole(x, TRAINOPS_ADDEND_GIVEN, TRAINOPS_BUFFERS_GIVEN,
+                           TRAINOPS_SETTINGS_GIVEN, true, handle, true));
 }
 
 // The first half of a layer, up to its exchange. Returns the moments, and what a folded layer
 // keeps.
 std::tuple<Tensor, Optional> begin(const Tensor& x, const Optional& convolution_weight,
-                                   const Optional& convolution_bias, const Optional& mean,
-                                   const Optional& var, const Optional& batches,
-                                   std::optional<double> momentum, TRAINOPS_SETTINGS,
-                                   int64_t handle) {
+                                   const Optional& convolution_bias, TRAINOPS_BUFFERS,
+                                   TRAINOPS_SETTINGS, int64_t handle) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
   const Tensor &matrix = unwrap(convolution_weight), &offset = unwrap(convolution_bias);
   refuse_forward_mode({&x, &matrix, &offset, &settings.weight, &settings.bias});
   const bool needs_node = compute_requires_grad(x, weight, bias, matrix, offset);
   const at::NoGradGuard no_grad;
-  const Buffers buffers{unwrap(mean), unwrap(var), unwrap(batches), momentum};
+  const Buffers buffers = TRAINOPS_BUFFERS_GIVEN;
   Exchange* const exchange = Exchange::from_handle(handle);
   if (!convolution_weight) {
     Stages stages(x);
@@ -157,24 +206,26 @@ std::tuple<Tensor, Optional> begin(const Tensor& x, const Optional& convolution_
 
 // The second half. Gradients for the residual and the slopes need one for the moments.
 Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAINOPS_SETTINGS,
-              Window window, const Optional& residual, const Optional& other_moments,
-              const Optional& other_weight, const Optional& other_bias, double other_eps) {
+              Window window, TRAINOPS_ADDEND) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
-  const Addend addend{unwrap(residual),
-                      unwrap(other_moments),
-                      {unwrap(other_weight), unwrap(other_bias), other_eps}};
+  const Addend addend = TRAINOPS_ADDEND_GIVEN;
   refuse_forward_mode({&addend.values, &settings.slopes});
   const bool needs_node = compute_requires_grad(moments);
   const at::NoGradGuard no_grad;
   if (kept) {
     const auto [y, mask] =
         Folded(x, moments.numel() / 2, *kept).transform(addend, moments, settings, needs_node);
-    if (needs_node) attach_output(y, moments, addend, settings, {}, {}, mask);
+    if (needs_node) attach_output(y, moments, addend, settings, mask);
     return y;
   }
   Stages stages(x, pool_of(window));
   const Tensor y = std::get<0>(stages.transform(addend, moments, settings, {}));
-  if (needs_node) attach_output(y, moments, addend, settings, pool_of(window), stages.winners());
+  if (needs_node) {
+    const auto node = attach_output(y, moments, addend, settings);
+    node->pool = pool_of(window);
+    node->winners = SavedVariable(stages.winners().values, false);
+    node->places = SavedVariable(stages.winners().places, false);
+  }
   return y;
 }
 
@@ -194,7 +245,7 @@ std::vector<Tensor> forward(const Tensor& x, const Optional& residual,
     return present({y, moments, folded.kept(), mask});
   }
   Stages stages(x, pool_of(window));
-  const auto [y, moments] = stages.forward(unwrap(residual), settings, {}, true, exchange);
+  const auto [y, moments] = stages.forward({unwrap(residual)}, settings, {}, true, exchange);
   return present({y, moments, stages.winners().values, stages.winners().places});
 }
 
@@ -270,6 +321,8 @@ TORCH_LIBRARY(_trainops_batchnorm, m) {
   m.def("close_exchange", [](int64_t handle) { Exchange::from_handle(handle)->close(); });
   m.def("waited", [](int64_t handle) { return Exchange::from_handle(handle)->waited(); });
   m.def("sync_bn", &sync_bn);
+  m.def("sync_bn_and_moments", &sync_bn_and_moments);
+  m.def("sync_bn_plus_layer", &sync_bn_plus_layer);
   m.def("begin", &begin);
   m.def("finish", &finish);
   m.def("collect_moments", &collect_moments_op);

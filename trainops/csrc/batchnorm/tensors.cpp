@@ -259,15 +259,15 @@ Tensor Stages::input_gradient(const Tensor& any_dy, const Tensor& moments, const
   return dx;
 }
 
-std::tuple<Tensor, Tensor> Stages::forward(const Tensor& residual, const Settings& settings,
+std::tuple<Tensor, Tensor> Stages::forward(const Addend& addend, const Settings& settings,
                                            const Buffers& buffers, bool batch_statistics,
                                            Exchange* exchange) {
-  if (!batch_statistics) return transform({residual}, {}, settings, buffers);
+  if (!batch_statistics) return transform(addend, {}, settings, buffers);
   const Tensor rows = collect_moments(settings.activation, exchange);
   if (exchange) exchange->all_gather(doubles(rows), row_length(), stream_);
   std::tuple<Tensor, Tensor> result;
   with_receipt(exchange, [&](int* receipt) {
-    result = transform({residual}, rows, settings, buffers, receipt);
+    result = transform(addend, rows, settings, buffers, receipt);
   });
   return result;
 }

@@ -34,7 +34,7 @@ class Stages : public Launcher {
   std::tuple<Tensor, Tensor> transform(const Addend& addend, Tensor rows, const Settings& settings,
                                        const Buffers& buffers, int* receipt = nullptr);
   // Both, with the exchange between. Without `batch_statistics` there must be no `exchange`.
-  std::tuple<Tensor, Tensor> forward(const Tensor& residual, const Settings& settings,
+  std::tuple<Tensor, Tensor> forward(const Addend& addend, const Settings& settings,
                                      const Buffers& buffers, bool batch_statistics,
                                      Exchange* exchange);
 

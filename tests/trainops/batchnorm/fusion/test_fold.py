@@ -106,6 +106,7 @@ def check(model, tensors, wrap=lambda m: None, is_folded=True, ranks=None, **cha
     [
         ((64, 256), (6, 28, 28), {"add": "tensor"}),  # several blocks and steps of every kernel
         ((128, 512), (4, 14, 14), {"add": "layer"}),
+        pytest.param((256, 1024), (8, 14, 14), {"add": "tensor"}, marks=pytest.mark.slow),
         ((256, 264), (8, 7, 7), {"activation": None}),  # a ragged last tile, two tiles of inputs
         ((24, 72), (1, 13, 17), {"activation": "relu6", "bias": True}),  # a prime number of rows
         ((40, 240), (3, 7, 7), {"activation": "silu"}),

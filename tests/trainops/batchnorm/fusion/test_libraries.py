@@ -72,6 +72,8 @@ def test_library_models(device, name):
     assert list(model.state_dict()) == list(plain.state_dict())
     if name == "mobilenet_v3":
         plain.cpu()  # on a GPU, torch's hardswish is right only to float32
-    assert_same_step(model, plain, torch.randn(4, 3, 48, 48, device=device))
+    assert_same_step(model, plain, x := torch.randn(4, 3, 48, 48, device=device))
+    with torch.autograd.graph.save_on_cpu():  # under such hooks, every forward runs as it is
+        assert_same_step(model, plain, x[:2])
     found = parts_of(convert_sync_batchnorm(model, fuse=True))
     assert {part: found[part] for part in expected} == expected

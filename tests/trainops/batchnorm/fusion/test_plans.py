@@ -33,6 +33,9 @@ class Parts(nn.Module):
         self.pool, self.extra = nn.AdaptiveAvgPool2d(1), None
         self.flag, self.gain, self.calls = False, 0.5, 0
 
+    def scale(self, z, gain):
+        return z * gain
+
 
 def block_of(*lines):
     """A class of its own, whose forward has these lines."""
@@ -61,9 +64,10 @@ MIDDLE = [
     *["z = z + x", "z += x", "z = torch.add(x, z)", "z = self.drop(z)", "z = self.prelu(z)"] * 2,
     "z += self.shortcut(x)",
     "z = self.shortcut(x) + z",
+    "r = self.shortcut(x); z = self.bn(z) + r",
     "z = z + self.pool(x)",
     "z = F.relu(z) + z",
-    "z = z * self.gain",
+    "z = self.scale(z, self.gain)",
     "z -= x",
     "r = x * 2; r += z; z = r",
     "r = x * 2; z = z + r; negate(r)",
@@ -108,6 +112,8 @@ CHANGES = [
     lambda b: b.shortcut.register_forward_hook(_halve),
     lambda b: b.register_forward_hook(_halve),
     lambda b: type(b).forward.__globals__.update(curve=F.mish),
+    lambda b: setattr(b, "scale", torch.sub),
+    lambda b: setattr(type(b), "scale", lambda self, z, gain: z + gain),
     _swap_order,
     _patch_class,
 ]
@@ -162,7 +168,7 @@ def copy_that_has_run(model, x):
 def test_each_change_is_noticed(change):
     lines = (
         "z = self.act(self.bn(self.conv(x)) + x)",
-        "z = self.prelu(self.drop(self.shortcut(z))) * self.gain",
+        "z = self.scale(self.prelu(self.drop(self.shortcut(z))), self.gain)",
         "if self.flag: z = z * 3",
         "if self.extra is not None: z = self.extra(z)",
         "return curve(z)",
@@ -197,7 +203,7 @@ def _ranks_that_differ(device):
     model, _ = with_reference(block_of("r = self.conv(x)", "return F.relu(self.bn(x) + r)"), device)
     model.bn.requires_grad_(False)
     convert_sync_batchnorm(model, fuse=bool(rank))(image(device)).sum().backward()
-    dist.all_reduce(total := torch.ones(1))
+    dist.all_reduce(total := torch.ones(1, device=device))
     return compared, total.item()
 
 

@@ -31,6 +31,13 @@ def chain(layers, x):
     return outputs[1:]
 
 
+def projected_chain(layers, x):
+    """The last shortcut has a layer of its own, after what stands for a convolution."""
+    first, shortcut, last = layers
+    y = first(x.sin(), x)
+    return None, y, last(y.sin(), shortcut(y.cos(), x))
+
+
 def make_input(layout="plain", dtype=torch.float64):
     return lay_out(torch.randn(9, 24, 14, 14, device="cuda", dtype=dtype), layout).requires_grad_()
 
@@ -38,7 +45,8 @@ def make_input(layout="plain", dtype=torch.float64):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("activation", list(ACTIVATIONS))
 @pytest.mark.parametrize("layout", ["plain", "channels_last", "misaligned"])
-def test_gradients(activation, layout):
+@pytest.mark.parametrize("chain", [chain, projected_chain])
+def test_gradients(chain, activation, layout):
     layers, x, dy = make_layers(activation), make_input(layout), make_input()
     actual, expected = (
         torch.autograd.grad(chain(calls, x)[-1], [x, *layers.parameters()], dy)
@@ -48,24 +56,44 @@ def test_gradients(activation, layout):
         assert_near(*pair)
 
 
+def backward(y, x, dy, keeps_graph=True):
+    """The gradient, and the number of additions that autograd made for it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        [dx] = torch.autograd.grad(y, x, dy, retain_graph=keeps_graph)
+    return dx, sum(event.name in ("aten::add", "aten::add_") for event in profiler.events())
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("activation", ["relu", "silu"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_saves_launches_and_changes_no_bit(activation, dtype):
     layers, x = make_layers(activation, dtype), make_input("channels_last", dtype)
     outputs, dy = chain(layers, x), torch.randn_like(x)
-
-    def backward():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-            [dx] = torch.autograd.grad(outputs[-1], x, dy, retain_graph=True)
-        return dx, sum(event.name in ("aten::add", "aten::add_") for event in profiler.events())
-
-    fused, fused_adds = backward()
+    fused, fused_adds = backward(outputs[-1], x, dy)
     for y in outputs:
         y.register_hook(lambda gradient: None)
-    separate, separate_adds = backward()
+    separate, separate_adds = backward(outputs[-1], x, dy)
     assert (fused_adds, separate_adds) == (1, 3)
     torch.testing.assert_close(fused, separate, rtol=0, atol=0)
+
+
+def test_a_projected_shortcut_saves_a_launch_unless_the_graph_is_kept():
+    layers, x = make_layers(dtype=torch.bfloat16), make_input("channels_last", torch.bfloat16)
+    y, dy = projected_chain(layers, x)[-1], torch.randn_like(x)
+    (kept, kept_adds), (last, last_adds) = (backward(y, x, dy, keeps) for keeps in (True, False))
+    assert last_adds == kept_adds - 1
+    torch.testing.assert_close(last, kept, rtol=0, atol=0)
+
+
+def test_passes_that_each_want_one_gradient():
+    layers, x, residual, dy = make_layers(), make_input(), make_input(), make_input()
+    results = []
+    for layer in layers[0], plain(layers[0]):
+        y = layer(x, doubled := residual * 2)
+        wanted = doubled, layers[0].bias, x, doubled, layers[0].weight
+        results.append([torch.autograd.grad(y, each, dy, retain_graph=True)[0] for each in wanted])
+    for pair in zip(*results, strict=True):
+        assert_near(*pair)
 
 
 def test_shortcut_as_the_only_use():
@@ -80,7 +108,8 @@ def test_shortcut_as_the_only_use():
 @pytest.mark.parametrize(
     "way", ["tensor hook", "node prehook", "node hook", "retain_grad", "grad", "inputs"]
 )
-def test_observers_see_the_whole_gradient(way):
+@pytest.mark.parametrize("chain", [chain, projected_chain])
+def test_observers_see_the_whole_gradient(chain, way):
     layers, x, dy = make_layers(), make_input(), make_input()
     _, middle, last = chain(map(plain, layers), x)
     expected, expected_dx = torch.autograd.grad(last, [middle, x], dy)

@@ -131,6 +131,17 @@ def test_the_third_derivative(device):
     assert_equal(*results)
 
 
+def test_a_penalty_after_a_pass_that_failed(device):
+    x, results = torch.randn(5, 2, device=device, dtype=torch.float64).requires_grad_(), []
+    for layer in SyncBN(2).to(x), nn.BatchNorm1d(2).to(x):
+        score = layer(inner := x * 2).sin().sum()
+        with inner.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            torch.autograd.grad(score, x, create_graph=True)
+        (dx,) = torch.autograd.grad(score, x, create_graph=True)
+        results.append(torch.autograd.grad(score + dx.square().sum(), [x, layer.weight]))
+    assert_equal(*results)
+
+
 @pytest.mark.gpu
 def test_a_folded_layer_in_half_precision():
     model, plain = with_reference(nn.Sequential(Gated(nn.ReLU()), Gated(nn.Identity())), "cuda")
