@@ -67,8 +67,8 @@ def is_watched(module: nn.Module, ours: type) -> bool:
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, name) for name in HOOK_TABLES)
+def hooks_of(module: nn.Module) -> list[Any]:
+    return [hook for name in HOOK_TABLES for hook in getattr(module, name).values()]
 
 
 def _count_others(hooks: dict[int, Any], ours: type) -> int:

@@ -108,8 +108,8 @@ def test_a_modules_dicts():
 def test_is_watched_by_hooks(kind):
     module = nn.ReLU()
     with getattr(module, f"register_{kind}_hook")(print):
-        assert private.is_watched(module, list) and private.has_hooks(module)
-    assert not private.is_watched(module, list) and not private.has_hooks(module)
+        assert private.is_watched(module, list) and private.hooks_of(module)
+    assert not private.is_watched(module, list) and not private.hooks_of(module)
 
 
 def test_detour():

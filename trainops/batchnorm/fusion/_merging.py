@@ -35,7 +35,7 @@ class _Whole(NamedTuple):
             return run_fused(layer, x, residual, activation, False) if y is None else y
         return self._run_steps(made, x, residual)
 
-    def run_after_layer(self, made: list[Any], x: Any, residual: Any) -> Any:
+    def run_after_layer(self, made: list[Any], x: Any, residual: Any = None) -> Any:
         """For a residual that is the output of an earlier layer."""
         y = None
         if type(x) is Tensor and type(residual) is Placeholder and self.layer._is_bare():
@@ -87,7 +87,7 @@ class Merger:
         if not isinstance(module, nn.Module):
             return step
         if module not in self._places or len(step.args) != 1 or step.kwargs:
-            is_bare = module in self._listing.facts.modules and not private.has_hooks(module)
+            is_bare = module in self._listing.facts.modules and not private.hooks_of(module)
             return step._replace(function=module.forward) if is_bare else step
         permitted = partial(call_with_permit, module, self._places[module])
         return self._whole(step) or Step(permitted, (self._made, *step.args), {}, step.result)

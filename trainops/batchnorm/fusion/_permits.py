@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -10,8 +11,12 @@ from ...runtime import _torch_private as private
 from ...runtime._torch_private import autograd_context, pytree
 from ._placeholder import Permit, Placeholder, materialise
 
-# A module's path in the module that holds its pattern, and the name of that one's class.
-Place = tuple[tuple[str, ...], str]
+
+class Place(NamedTuple):
+    path: tuple[str, ...]  # in the module that holds the pattern
+    owner: str  # that one's class
+    # Of a convolution whose only hook does nothing unless this is true of it and its input.
+    folds: Callable[[Any, Tensor], bool] | None
 
 
 class _Running(threading.local):
@@ -34,8 +39,11 @@ def permit_for(module: nn.Module, x: Any) -> Permit | None:
 
 
 def call_with_permit(module: nn.Module, place: Place, made: list[Any], x: Any) -> Any:
+    path, owner, folds = place
+    if folds and type(x) is Tensor and not folds(module, x):
+        return module.forward(x)
     permits = running.permits
-    permits[id(module)] = Permit(*place, autograd_context(), made)
+    permits[id(module)] = Permit(path, owner, autograd_context(), made)
     try:
         return module(x)
     finally:

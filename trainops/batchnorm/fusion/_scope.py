@@ -101,15 +101,18 @@ class Scope:
     def tap_input(self, convolution: Any, args: tuple[Any, ...]) -> Tensor | None:
         if torch.compiler.is_compiling() or len(args) != 1:
             return None
-        if (permit := permit_for(convolution, x := args[0])) is None or x.dim() != 4:
+        permit = permit_for(convolution, x := args[0])
+        if permit is None or not self.folds(convolution, x):
             return None
-        is_forced = self.level == _folding.ALWAYS_FOLDED
-        if not convolution.training or not (x.is_cuda or is_forced) or not x.numel():
-            return None
+        return Placeholder.of(Input(permit, x, self.level == _folding.ALWAYS_FOLDED))
+
+    def folds(self, convolution: Any, x: Tensor) -> bool:
+        if x.dim() != 4 or not convolution.training or not x.numel():
+            return False
+        if self.level == _folding.ALWAYS_FOLDED:
+            return True
         rows = _folding.count_rows(x, convolution.stride[0])
-        if is_forced or _folding.wins(rows, x.shape[1], convolution.out_channels):
-            return Placeholder.of(Input(permit, x, is_forced))
-        return None
+        return x.is_cuda and _folding.wins(rows, x.shape[1], convolution.out_channels)
 
     def tap_output(self, module: nn.Module, args: object, output: Any) -> Tensor | None:
         if torch.compiler.is_compiling() or (permit := permit_for(module, output)) is None:
@@ -168,8 +171,10 @@ def _plan(root: nn.Module) -> tuple[Facts, Plan | None]:
             stops = [_at(module, path) for route in scope.routes for path in route]
             if any(stop not in listing.facts.modules for stop in stops):
                 return listing.facts, None
-            owner = module.__class__.__name__
-            places |= {start: (path, owner) for path, start in scope.open_starts(module)}
+            for path, start in scope.open_starts(module):
+                is_plain = type(start) is nn.Conv2d and private.hooks_of(start) == [scope.tap_input]
+                folds = scope.folds if is_plain else None
+                places[start] = Place(path, module.__class__.__name__, folds)
     return listing.facts, Plan(listing, output, places)
 
 
