@@ -9,6 +9,7 @@ from torch import nn
 from ...runtime import _torch_private as private
 
 _ABSENT = object()
+_EMPTY: dict[Any, Any] = {}  # one for all, since a check takes as long as its cache misses
 _tables = itemgetter(private.CHILDREN, *private.HOOK_TABLES)
 
 
@@ -28,7 +29,9 @@ class Facts:
     def entry(self, table: dict[str, Any], name: str) -> Any:
         view = _View()
         view.__dict__ = table
-        return self.attribute(view, name)
+        value = table.get(name, _ABSENT)
+        self._attributes[id(table), name] = view, name, value
+        return value
 
     def module(self, module: nn.Module) -> None:
         self.attribute(module.__class__, "__call__")
@@ -55,8 +58,8 @@ class Facts:
         self._states = [vars(module) for module in self._others]
         self._ordered = [private.children(m) for m in self.modules if isinstance(m, nn.Sequential)]
         self._found = self._find()
-        for index in range(len(self._states) + 1):
-            self._found[index] = tuple(dict(table.items()) for table in self._found[index])
+        for index, tables in enumerate(self._found[: len(self._states) + 1]):
+            self._found[index] = tuple(dict(table.items()) or _EMPTY for table in tables)
 
     def hold(self) -> bool:
         now = map(getattr, self._owners, self._names, repeat(_ABSENT))

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime import _torch_private as private
+from ..paths import _choice
 from ..stages._activations import IDENTITY, Activation
+from ._after import Normalised
 from ._permits import Place, call_with_permit
 from ._placeholder import Placeholder
-from ._run import run_fused
+from ._run import joined_call, run_fused
 from ._spellings import ADDS, ADDS_IN_PLACE, RESIDUAL, as_activation, is_identity
 from ._straight import Listing, Step, Value
 from ._usual import run_usual
@@ -33,19 +35,27 @@ class _Whole(NamedTuple):
         if type(x) is Tensor and layer._is_bare() and _fits(x, residual, activation.slopes):
             y = run_usual(layer, x, residual, activation, False)
             return run_fused(layer, x, residual, activation, False) if y is None else y
-        return self._run_steps(made, x, residual)
+        return self._run_general(made, x, residual)
 
     def run_after_layer(self, made: list[Any], x: Any, residual: Any = None) -> Any:
         """For a residual that is the output of an earlier layer."""
         y = None
         if type(x) is Tensor and type(residual) is Placeholder and self.layer._is_bare():
             y = run_usual(self.layer, x, residual, self.activation, False)
-        return self._run_steps(made, x, residual) if y is None else y
+        return self._run_general(made, x, residual) if y is None else y
 
-    def _run_steps(self, made: list[Any], x: Any, residual: Any) -> Any:
-        y = call_with_permit(self.layer, self.place, made, x)
-        y = y if self.add is None else self.add(y, residual)
-        return y if self.activate is None else self.activate(y)
+    def _run_general(self, made: list[Any], x: Any, residual: Any) -> Any:
+        layer, place, activation, add, activate = self
+        can_join = type(x) is Placeholder and activation.slopes is None and layer._is_bare()
+        if can_join and (call := joined_call(layer, x._work, IDENTITY)):
+            work = Normalised(place.permit(made), _choice.begin(call))
+            if total := work if add is None else work.adding(residual):
+                return total.finish(activation)
+            y = Placeholder.of(work)
+        else:
+            y = call_with_permit(layer, place, made, x)
+        y = y if add is None else add(y, residual)
+        return y if activate is None else activate(y)
 
 
 def _fits(x: Tensor, residual: Any, slopes: Tensor | None) -> bool:

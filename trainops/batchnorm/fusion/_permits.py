@@ -15,8 +15,11 @@ from ._placeholder import Permit, Placeholder, materialise
 class Place(NamedTuple):
     path: tuple[str, ...]  # in the module that holds the pattern
     owner: str  # that one's class
-    # Of a convolution whose only hook does nothing unless this is true of it and its input.
-    folds: Callable[[Any, Tensor], bool] | None
+    # What a convolution's only hook would make of its input, given a permit.
+    tap: Callable[[Any, Tensor, Permit], Tensor] | None
+
+    def permit(self, made: list[Any]) -> Permit:
+        return Permit(self.path, self.owner, autograd_context(), made)
 
 
 class _Running(threading.local):
@@ -39,11 +42,10 @@ def permit_for(module: nn.Module, x: Any) -> Permit | None:
 
 
 def call_with_permit(module: nn.Module, place: Place, made: list[Any], x: Any) -> Any:
-    path, owner, folds = place
-    if folds and type(x) is Tensor and not folds(module, x):
-        return module.forward(x)
-    permits = running.permits
-    permits[id(module)] = Permit(path, owner, autograd_context(), made)
+    permit, permits = place.permit(made), running.permits
+    if place.tap and type(x) is Tensor and not x.is_inference():
+        return module.forward(place.tap(module, x, permit))
+    permits[id(module)] = permit
     try:
         return module(x)
     finally:

@@ -102,17 +102,16 @@ class Scope:
         if torch.compiler.is_compiling() or len(args) != 1:
             return None
         permit = permit_for(convolution, x := args[0])
-        if permit is None or not self.folds(convolution, x):
-            return None
-        return Placeholder.of(Input(permit, x, self.level == _folding.ALWAYS_FOLDED))
+        return None if permit is None else self.input_for(convolution, x, permit)
 
-    def folds(self, convolution: Any, x: Tensor) -> bool:
-        if x.dim() != 4 or not convolution.training or not x.numel():
-            return False
-        if self.level == _folding.ALWAYS_FOLDED:
-            return True
+    def input_for(self, convolution: Any, x: Tensor, permit: Permit) -> Tensor:
+        is_forced = self.level == _folding.ALWAYS_FOLDED
+        if x.dim() != 4 or not (convolution.training and x.numel() and (x.is_cuda or is_forced)):
+            return x
         rows = _folding.count_rows(x, convolution.stride[0])
-        return x.is_cuda and _folding.wins(rows, x.shape[1], convolution.out_channels)
+        if is_forced or _folding.wins(rows, x.shape[1], convolution.out_channels):
+            return Placeholder.of(Input(permit, x, is_forced))
+        return x
 
     def tap_output(self, module: nn.Module, args: object, output: Any) -> Tensor | None:
         if torch.compiler.is_compiling() or (permit := permit_for(module, output)) is None:
@@ -173,8 +172,8 @@ def _plan(root: nn.Module) -> tuple[Facts, Plan | None]:
                 return listing.facts, None
             for path, start in scope.open_starts(module):
                 is_plain = type(start) is nn.Conv2d and private.hooks_of(start) == [scope.tap_input]
-                folds = scope.folds if is_plain else None
-                places[start] = Place(path, module.__class__.__name__, folds)
+                tap = scope.input_for if is_plain else None
+                places[start] = Place(path, module.__class__.__name__, tap)
     return listing.facts, Plan(listing, output, places)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import Bottleneck
 
 from tests.trainops.batchnorm.reference import (
     ACTIVATIONS,
@@ -120,6 +121,33 @@ def check(model, tensors, wrap=lambda m: None, is_folded=True, ranks=None, **cha
 def test_equals_torch(device, dtype, channels, shape, options):
     model = Tail(*channels, **options)
     check(model, inputs_for(model, shape, device, dtype))
+
+
+@pytest.mark.memcheck
+@PLACES
+def test_a_chain_of_bottlenecks(device, dtype):
+    def projected(inputs, width, stride):
+        shortcut = nn.Sequential(nn.Conv2d(inputs, 4 * width, 1, stride), nn.BatchNorm2d(4 * width))
+        return Bottleneck(inputs, width, stride, shortcut)
+
+    def gradients(model, x, dy):
+        with torch.autocast(device, x.dtype, enabled=x.itemsize == 2):
+            y = model(x := x.detach().requires_grad_())
+        dx, *learned = torch.autograd.grad(y, [x, *model.parameters()], dy)
+        return y, dx, torch.cat([gradient.flatten() for gradient in learned])
+
+    model = randomise(nn.Sequential(projected(16, 8, 1), Bottleneck(32, 8), projected(32, 16, 2)))
+    model.to(device, torch.promote_types(dtype, torch.float32), memory_format=torch.channels_last)
+    x, dy = (
+        torch.randn(16, side, side, channels, device=device).to(dtype).permute(0, 3, 1, 2)
+        for side, channels in [(20, 16), (10, 64)]
+    )
+    fused = convert_sync_batchnorm(copy.deepcopy(model), fuse=True, fold="always")
+    exact = gradients(copy.deepcopy(model).double(), x.double(), dy.double())
+    found = zip(gradients(fused, x, dy), gradients(model, x, dy), exact, strict=True)
+    for own, rough, expected in found:
+        assert (own - expected).norm() <= 1.5 * (rough - expected).norm() + 1e-9 * expected.norm()
+    assert len(folded_layers(fused)) == 8
 
 
 @pytest.mark.parametrize(("device", "dtype"), HALF)
