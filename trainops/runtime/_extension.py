@@ -128,7 +128,7 @@ def build(library: str) -> Path:
 
 def _compile(library: str, cuda_home: Path, target: Path) -> None:
     print(
-        f"trainops: building the {library} CUDA kernels (once; about a minute) in {target.parent}",
+        f"trainops: building the {library} CUDA kernels (once; a minute or two) in {target.parent}",
         file=sys.stderr,
         flush=True,
     )

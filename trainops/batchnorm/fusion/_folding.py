@@ -18,7 +18,10 @@ def could_win(inputs: int, outputs: int) -> bool:
 
 
 def wins(rows: Any, inputs: int, outputs: int) -> bool:
-    """From `python -m benchmarks fold_layers`. Below this, its nine launches take longer."""
+    """From `python -m benchmarks fold_layers`. Below this, its nine launches take longer.
+
+    At 256 inputs it is barely faster, and is taken for the memory.
+    """
     least = 8_000_000 if inputs <= 64 else 25_000_000
     return could_win(inputs, outputs) and rows * outputs >= least
 

@@ -180,6 +180,15 @@ def test_each_change_is_noticed(change):
     assert_same_step(model, plain, x)
 
 
+def test_a_second_use_on_a_branch_that_conversion_did_not_see(device):
+    lines = "z = self.bn(x)", "y = curve(z)", "if self.flag: y = y + z", "return y"
+    model, plain = with_reference(block_of(*lines), device)
+    assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "silu"}
+    model.flag = plain.flag = True
+    assert_same_step(model, plain, image(device))
+    assert not runs_its_forward(model, image(device))
+
+
 def _ranks_that_differ(device):
     rank, compared = dist.get_rank(), 0
     for seed in range(100, 116):
