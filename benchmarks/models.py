@@ -13,6 +13,7 @@ VARIANTS = {
     "BatchNorm2d, capture_step": ("BatchNorm2d", "step"),
     "trainops, capture_module": ("trainops", "module"),
     "trainops, eager": ("trainops", None),
+    "trainops, eager, fold=False": ("unfolded", None),
     "trainops, eager, fuse=False": ("unfused", None),
     "BatchNorm2d, eager": ("BatchNorm2d", None),
     "torch sync, eager": ("torch sync", None),

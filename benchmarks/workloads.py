@@ -25,6 +25,11 @@ METHOD = (
     "does not synchronise. Medians of rounds in which the variants take turns."
 )
 _EMBEDDING, _BATCHES = 512, 4
+_CONVERSIONS: dict[str, dict[str, Any]] = {
+    "trainops": {"fuse": True},
+    "unfolded": {"fuse": True, "fold": False},
+    "unfused": {},
+}
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,8 @@ def training(
     torch.manual_seed(0)
     with torch.device("cuda"):
         core: Any = workload.make().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if norm in ("trainops", "unfused"):
-        trainops.convert_sync_batchnorm(core, group, fuse=norm == "trainops")
+    if norm in _CONVERSIONS:
+        trainops.convert_sync_batchnorm(core, group, **_CONVERSIONS[norm])
     elif norm == "torch sync":
         core = convert_to_torch_sync(core, group)
     if capture == "module":
