@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -78,6 +79,7 @@ def run() -> list[Table]:
         torch.compiler.reset()
         gc.collect()
         rows.append(measure(workload))
+        print(rows[-1], file=sys.stderr)  # the whole run takes many minutes
     return [table(rows)]
 
 
