@@ -228,8 +228,7 @@ def is_intercepted() -> bool:
     """Whether a debugger, tracer, transform, mode or hook expects to see every call."""
     return (
         torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or is_transformed()
         or torch.is_inference_mode_enabled()
         or sys.gettrace() is not None
         or has_global_hooks()

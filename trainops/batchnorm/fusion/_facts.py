@@ -9,7 +9,6 @@ from torch import nn
 from ...runtime import _torch_private as private
 
 _ABSENT = object()
-_EMPTY: dict[Any, Any] = {}  # one for all, since a check takes as long as its cache misses
 _tables = itemgetter(private.CHILDREN, *private.HOOK_TABLES)
 
 
@@ -59,7 +58,7 @@ class Facts:
         self._ordered = [private.children(m) for m in self.modules if isinstance(m, nn.Sequential)]
         self._found = self._find()
         for index, tables in enumerate(self._found[: len(self._states) + 1]):
-            self._found[index] = tuple(dict(table.items()) or _EMPTY for table in tables)
+            self._found[index] = tuple(dict(table.items()) for table in tables)
 
     def hold(self) -> bool:
         now = map(getattr, self._owners, self._names, repeat(_ABSENT))

@@ -101,10 +101,8 @@ class Listing:
         return self._enter(module, self.input)
 
     def note(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Value:
-        tensors = [arg for arg in args if type(arg) is Value]
-        if sum(map(_is_constant, (*args, *kwargs.values()))) + len(tensors) < len(args) + len(
-            kwargs
-        ):
+        options = [arg for arg in args if type(arg) is not Value]
+        if not _is_constant((*options, *kwargs.values())):
             raise NotStraight
         self.steps.append(Step(function, args, kwargs, Value(self)))
         return self.steps[-1].result
