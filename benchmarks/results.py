@@ -42,8 +42,8 @@ quack, Liger's Hopper kernel and torch's chunked loss have never been timed here
 `ultralytics`.
 `zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.
 `fused_models` compiles twelve models, and has not been run to its end as one command. Its figures
-come from a process for each model, with folding up to 128 inputs, and its MiB may be about 200 too
-low in both columns. `models` has ResNet-50's current times.
+come from a process for each model, with folding up to 128 inputs, and its memory readings may be
+too low in both columns. `models` has ResNet-50's current times.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
