@@ -120,6 +120,13 @@ def test_bad_input(device, inputs, error, message):
     assert layer.num_batches_tracked == 0
 
 
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    layer, x = SyncBN(3, device=device), torch.randn(4, 3, device=device, requires_grad=True)
+    layer(x).sgn().sum().backward()
+    assert x.grad.tolist() == [[0] * 3] * 4
+    assert layer.weight.grad.tolist() == [0] * 3
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -258,6 +258,9 @@ struct SyncBNBackward : Node {
 
   variable_list apply_to(Statistics& layer, variable_list& grads) {
     auto& pass = layer.pass();
+    for (Tensor& gradient : grads) {
+      if (gradient.defined() && gradient._is_zerotensor()) gradient.reset();  // it has no memory
+    }
     Share share{{},
                 std::move(grads[kDy]),
                 {pass.weight, pass.bias, layer.eps, activation, slopes.unpack()},
