@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeGuard
 
 from torch import fx, nn
 
+from ...runtime._torch_private import children
 from .._converted import SyncBNAct, SyncBNSubclass
 from .._layer import SyncBN
 from ..fusion import _folding
@@ -20,6 +21,7 @@ from ..fusion._spellings import (
     is_identity,
     module_as_activation,
 )
+from ..fusion._squeeze_excite import is_squeeze_excite
 from ..stages._activations import Activation, can_be_pooled
 from ._tracing import CONTEXT, PASSES, STORED, is_simple, trace
 
@@ -50,9 +52,8 @@ def mark_fusions(model: nn.Module, level: int) -> None:
             if isinstance(module, SyncBNAct):
                 module._fuses_act = True
             continue
-        has_layer = any(isinstance(part, SyncBN) for part in module.modules())
         if isinstance(module, nn.ModuleList | nn.ModuleDict) or not (
-            has_layer or _may_be_opaque(module)
+            _has_layer(module) or _may_be_opaque(module)
         ):
             continue
         try:
@@ -66,7 +67,24 @@ def mark_fusions(model: nn.Module, level: int) -> None:
                 claims[layer, is_before] = module, match
                 setattr(layer, "_source" if is_before else "_fusion", match.fusion)
     _add_scopes(claims, level)
+    for module in _squeeze_excites(model):
+        Scope(module, [], level)  # for its plan
     _warn_of(opaque)
+
+
+def _squeeze_excites(model: nn.Module) -> list[nn.Module]:
+    """Those that hold no layer themselves, in modules that do."""
+    holds = {module: _has_layer(module) for module in model.modules()}
+    parts = dict.fromkeys(part for module in holds if holds[module] for part in module.children())
+    return [
+        part
+        for part in parts
+        if not holds[part] and children(part) and is_squeeze_excite(part, Scope)
+    ]
+
+
+def _has_layer(module: nn.Module) -> bool:
+    return any(isinstance(part, SyncBN) for part in module.modules())
 
 
 def _may_be_opaque(module: nn.Module) -> bool:

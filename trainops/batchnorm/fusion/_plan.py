@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ._merging import Merger
 from ._permits import Place, settle
+from ._squeeze_excite import with_kernels
 from ._straight import Listing, Value
 
 
@@ -20,6 +21,7 @@ class Plan:
         """The modules in `places` may put their work off."""
         self._facts = listing.facts if listing.has_other_code else None
         made = Value(listing)
+        listing.steps = with_kernels(listing.steps)
         steps = list(Merger(listing, output, places, made).steps())
         slots = {listing.input: 0, made: 1}
         self._constants: list[Any] = []  # and None where results will be

@@ -56,6 +56,13 @@ class Value(_Opaque):
     def __init__(self, listing: "Listing") -> None:
         self._listing = listing
 
+    def mean(self, *options: Any, **named: Any) -> "Value":
+        return self._listing.note(mean_of, self, *options, **named)
+
+
+def mean_of(x: Any, /, *options: Any, **named: Any) -> Any:
+    return x.mean(*options, **named)
+
 
 def _operator(function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
     def note(own: Value, other: Any) -> Value:

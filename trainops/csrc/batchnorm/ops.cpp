@@ -2,6 +2,7 @@
 #include <torch/library.h>
 
 #include "nodes.h"
+#include "squeeze_excite.h"
 
 namespace trainops::batchnorm {
 namespace {
@@ -325,6 +326,8 @@ TORCH_LIBRARY(_trainops_batchnorm, m) {
   m.def("sync_bn_plus_layer", &sync_bn_plus_layer);
   m.def("begin", &begin);
   m.def("finish", &finish);
+  m.def("squeeze", &squeeze_excite::squeeze);
+  m.def("excite", &squeeze_excite::excite);
   m.def("collect_moments", &collect_moments_op);
   m.def("transform", &transform_op);
   m.def("collect_gradient_sums", &collect_gradient_sums_op);
