@@ -41,9 +41,9 @@ quack, Liger's Hopper kernel and torch's chunked loss have never been timed here
 `plugins` needs pycuda, `convergence` Debian's `dataset-fashion-mnist`, and the YOLO row
 `ultralytics`.
 `zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.
-`fused_models` compiles twelve models, which takes ten minutes even with Inductor's cache warm. So
-its rows here come from a process each: they compiled side by side, and were timed one at a time.
-Its memory readings vary between runs in both columns, by 100 to 200 MiB on ResNet-50.
+`fused_models` compiles twelve models, and is slow. Its rows here come from its `measure` function,
+not from the command: a process for each row, compiled side by side and timed one at a time. Its
+memory readings vary between runs in both columns, at batch 16 by as much as they differ.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
