@@ -1,19 +1,22 @@
-"""The examples that stand alone are run as they are printed."""
+"""The examples that stand alone are run as they are printed, and as the release printed them."""
 
 import re
 from pathlib import Path
 
 import pytest
 
+from tests import manual
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/syncbn.md", "docs/capture.md"])
 @pytest.mark.slow
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    editions = (manual.examples(page, each, "python") for each in ("present", "released"))
+    examples = dict.fromkeys(example for edition in editions for example in edition)
     assert examples
     for example in examples:
         exec(example, {})

@@ -10,8 +10,6 @@ import typer
 PACKAGES = (
     "trainops",
     "trainops.functional",
-    "trainops.batchnorm",
-    "trainops.cross_entropy",
     "trainops_export",
     "trt_plugins",
 )

@@ -1,4 +1,4 @@
-"""What the release offered is still there: more may come, but nothing may go or move."""
+"""What the release's manual showed is still there: more may come, but nothing may go or move."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,13 @@ import pytest
 from tests.released import interface
 from trainops_export.cli import app
 
-V1 = Path(__file__).parent / "v1"
+HERE = Path(__file__).parent
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED = {}
 
 
-def stored(name):
-    return json.loads((V1 / f"{name}.json").read_text())
+def stored(name, release="v2"):
+    return json.loads((HERE / release / f"{name}.json").read_text())
 
 
 def broken_calls(released, present):
@@ -41,7 +43,7 @@ def test_signatures():
         for name, parameters in released.items()
         if parameters is not None
     }
-    assert {name: parameters for name, parameters in broken.items() if parameters} == {}
+    assert {name: parameters for name, parameters in broken.items() if parameters} == CHANGED
 
 
 @pytest.mark.parametrize(
@@ -72,4 +74,4 @@ def test_command_line_flags():
 
 
 def test_op_schemas():
-    assert stored("schemas").items() <= interface.schemas().items()
+    assert stored("schemas", "v1").items() <= interface.schemas().items()

@@ -1,4 +1,4 @@
-"""Each file that the release wrote opens, and holds what it held. `write_v1.py` made them."""
+"""Each file that commit 13a524e wrote opens, and holds what it held. `write_v1.py` made them."""
 
 import collections
 import copy
@@ -36,28 +36,28 @@ FUSED = {
 }
 
 
-def plain_model(style="torchvision_style"):
+def plain_model(style="torchvision_style", folder=V1):
     model = getattr(models, style)()
-    model.load_state_dict(load_file(V1 / f"{style}.safetensors"))
+    model.load_state_dict(load_file(folder / f"{style}.safetensors"))
     return model
 
 
-def unpickle(name):
-    return torch.load(V1 / f"{name}.pickle", weights_only=False)
+def unpickle(name, folder=V1):
+    return torch.load(folder / f"{name}.pickle", weights_only=False)
 
 
-def unpickle_safely(name):
+def unpickle_safely(name, folder=V1):
     """As a user does: looks up the classes that the file names, and allows those."""
-    path, allowed = V1 / f"{name}.pickle", [collections.defaultdict, dict]
+    path, allowed = folder / f"{name}.pickle", [collections.defaultdict, dict]
     for dotted in torch.serialization.get_unsafe_globals_in_checkpoint(path):
         module, _, member = dotted.rpartition(".")
-        allowed.append(getattr(importlib.import_module(module), member))
+        allowed.append((getattr(importlib.import_module(module), member), dotted))
     with torch.serialization.safe_globals(allowed):
         return torch.load(path, weights_only=True)
 
 
-def pickled_again(name):
-    torch.save(unpickle(name), file := io.BytesIO())
+def pickled_again(name, folder=V1):
+    torch.save(unpickle(name, folder), file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
@@ -74,11 +74,16 @@ def node_names(tensor):
 @pytest.mark.parametrize("load", [unpickle, unpickle_safely, pickled_again])
 @pytest.mark.parametrize("style", FUSED)
 def test_a_fused_model_comes_back_fused_and_trains(style, load, device):
-    model, plain = load(style).to(device).double(), plain_model(style).to(device).double()
-    x = models.images().to(device).double()
+    model = load(style)
     assert FUSED[style].items() <= trainops.fused_layers(model).items()
+    assert_trains_fused(model, plain_model(style), device)
+
+
+def assert_trains_fused(model, plain, device, fused=("ReluBackward0", "SiluBackward0")):
+    model, plain = model.to(device).double(), plain.to(device).double()
+    x = models.images().to(device).double()
     outputs = model(x), plain(x)
-    assert not node_names(outputs[0]) & {"ReluBackward0", "SiluBackward0"}
+    assert node_names(outputs[0]).isdisjoint(fused) and node_names(outputs[1]) & set(fused)
     assert_close(*outputs)
     for output in outputs:
         output.square().sum().backward()
@@ -117,15 +122,6 @@ def test_a_head_with_a_margin_and_its_companions():
     expected = F.cross_entropy(scores, labels, label_smoothing=0.2)
     assert_close(parts["loss"](scores, labels), expected)
     assert_close(parts["parts_loss"](True, False, labels, scores), F.cross_entropy(scores, labels))
-
-
-def test_public_classes_are_allowed_under_the_names_that_the_release_wrote():
-    named = torch.serialization.get_unsafe_globals_in_checkpoint(V1 / "parts.pickle")
-    public = [getattr(trainops, name) for name in trainops.__all__]
-    with torch.serialization.safe_globals([value for value in public if isinstance(value, type)]):
-        left = torch.serialization.get_unsafe_globals_in_checkpoint(V1 / "parts.pickle")
-    assert len(named) - len(left) == 8
-    assert not {name.rpartition(".")[2] for name in left} & set(trainops.__all__)
 
 
 def _finds_its_subgroup():

@@ -1,4 +1,4 @@
-"""Writes v1/: what users could store with commit 13a524e, and that commit's interface.
+"""Writes v1/: what users could store with commit 13a524e, and its ops' schemas.
 
 With that commit installed, run `python -m tests.released.write_v1`. The files never change again:
 a later release gets a script and a folder of its own.
@@ -98,17 +98,10 @@ def write_exports():
     Path("plugins.engine").unlink()  # large, and only its own TensorRT reads it; the record stays
 
 
-def write_interface():
-    from trainops_export._cli import app  # where that commit has it
-
-    parts = {
-        "signatures": interface.signatures(),
-        "flags": interface.flags(app),
-        "schemas": interface.schemas(),
-    }
-    for name, entries in parts.items():
-        lines = ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(entries.items()))
-        Path(f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
+def write_schemas():
+    entries = sorted(interface.schemas().items())
+    lines = ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in entries)
+    Path("schemas.json").write_text(f"{{\n{lines}\n}}\n")
 
 
 if __name__ == "__main__":
@@ -117,5 +110,5 @@ if __name__ == "__main__":
     with contextlib.chdir(FOLDER):
         write_models()
         write_exports()
-        write_interface()
+        write_schemas()
         write_checkpoint()

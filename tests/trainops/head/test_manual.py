@@ -1,28 +1,27 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
 import trainops
+from tests import manual
 from tests.trainops.loss.reference import head_logits, place
 
-DOCS = Path(__file__).parents[3] / "docs"
+PAGES = "sharded-classifier.md", "checkpoints.md", "recipes.md", "language-models.md"
 
 
 def run_page(page, names):
     """Yields after each example."""
-    for example in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+    for example in manual.examples(f"docs/{page}", names["edition"], "python"):
         exec(example, names)
         yield names["loss"]
 
 
-def run_examples(folder):
+def run_examples(folder, edition):
     rank, world_size = place()
     hidden, vocabulary, tokens = torch.randn(2, 3, 4), torch.randn(9, 4), torch.randint(9, (2, 3))
     names = {
+        "edition": edition,
         "device": torch.device("cpu"),
         "backbone": torch.nn.Linear(4, 512),
         "num_classes": 9,
@@ -78,5 +77,6 @@ def run_examples(folder):
 
 
 @pytest.mark.slow
-def test_the_manuals_examples_run(ranks, tmp_path):
-    ranks(2).run(run_examples, tmp_path)
+@manual.each_edition(*(f"docs/{page}" for page in PAGES))
+def test_the_manuals_examples_run(ranks, tmp_path, edition):
+    ranks(2).run(run_examples, tmp_path, edition)
