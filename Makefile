@@ -4,7 +4,9 @@ SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns
 	$(foreach k,statistics merge exponentials,--kernel-name kne=_$(k)_kernel) \
 	--launch-timeout 0 --error-exitcode 1
 
-.PHONY: demo test pytest quick lint test-gpu sanitize test-engines benchmark
+PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 20
+
+.PHONY: demo test test-lowest pytest quick lint test-gpu sanitize test-engines benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 samples/digits.py
@@ -13,7 +15,10 @@ test: .venv/dev-installed
 	$(MAKE) -j 2 lint pytest
 
 pytest: .venv/dev-installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 20
+	$(BIN)/pytest $(PYTEST)
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest $(PYTEST)
 
 quick: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -50,3 +55,11 @@ $(BIN)/pip:
 	$(BIN)/pip install --no-compile -e ".[dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib || true
 	touch $@ .venv/demo-installed
+
+# Each lower bound of the product's dependencies and extras becomes its exact version.
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	sed -n '/^dependencies = /,/^test = /p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' \
+		| sed 's/>=/==/' > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install -c .venv-lowest/constraints.txt -e ".[test]"
+	touch $@

@@ -1,6 +1,6 @@
 """Synchronised batch norm and class-sharded cross-entropy for PyTorch."""
 
-from . import _released, functional
+from . import functional
 from .batchnorm import (
     SyncBN,
     convert_sync_batchnorm,
@@ -28,6 +28,7 @@ from .training.checkpoints._foreign import load_classes
 from .training.checkpoints._load import load_checkpoint
 from .training.checkpoints._save import save_checkpoint
 
+__version__ = "0.2.0"
 __all__ = [
     "AdaFace",
     "ArcFace",
@@ -62,6 +63,3 @@ __all__ = [
     "uncaptured",
     "whole_state_dict",
 ]
-
-
-_released.keep_old_paths()

@@ -1,0 +1,5 @@
+"""Released pickles name this module."""
+
+from .runtime._groups import GroupHandle
+
+__all__ = ["GroupHandle"]

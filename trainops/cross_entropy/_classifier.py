@@ -1,0 +1,5 @@
+"""Released pickles name this module."""
+
+from ..head._classifier import ShardedClassifier
+
+__all__ = ["ShardedClassifier"]

@@ -1,0 +1,5 @@
+"""Released pickles name this module."""
+
+from ..head._margins import ArcFace, CosFace, CosineClassifier
+
+__all__ = ["ArcFace", "CosFace", "CosineClassifier"]
