@@ -6,6 +6,8 @@ tests/trainops/runtime/test_torch_private.py has a test for each, which then tel
 
 import copy
 import dataclasses
+import functools
+import importlib
 import sys
 import weakref
 from collections import OrderedDict
@@ -13,23 +15,40 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.modules import module as _module_globals
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _python_dispatch, _pytree
 
 from . import _callers
 
-BatchNorm = _BatchNorm
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
-pytree = _pytree
-_CALL = nn.Module._wrapped_call_impl
+
+class _OnFirstUse:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(importlib.import_module(self._module), name))
+
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    BatchNorm, pytree = nn.BatchNorm2d.__base__, _OnFirstUse("torch.utils._pytree")
+
+    def __getattr__(name: str) -> Any:
+        if name != "TorchDispatchMode":
+            raise AttributeError(name)
+        return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+_CALL = nn.Module.__call__
 # Attributes: what GradScaler.scale reads, and what a scheduler's get_last_lr returns.
 SCALER_STATE = ("_scale", "_enabled")
 LAST_RATES = "_last_lr"
@@ -182,11 +201,13 @@ def replica_outcomes() -> dict[int, Any]:
 
 def answer_fuse_modules(kind: type, fuser: Callable[..., Any]) -> None:
     """Has fuse_modules call `fuser` where a layer of `kind` stands in a batch norm's place."""
-    from torch.ao.quantization import fuser_method_mappings
-
-    table: Any = fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+    try:
+        from torch.ao.quantization.fuser_method_mappings import _DEFAULT_OP_LIST_TO_FUSER_METHOD
+    except ImportError:  # fuse_modules then refuses the layer in its own words, or is gone
+        return
+    table: Any = _DEFAULT_OP_LIST_TO_FUSER_METHOD
     for kinds in list(table):
-        table.setdefault(tuple(kind if issubclass(k, _BatchNorm) else k for k in kinds), fuser)
+        table.setdefault(tuple(kind if issubclass(k, BatchNorm) else k for k in kinds), fuser)
 
 
 def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
@@ -211,16 +232,12 @@ def autograd_context() -> tuple[bool, object]:
     return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def is_jit_tracing() -> bool:
-    return torch._C._is_tracing()
-
-
 def is_in_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
 def is_transformed() -> bool:
-    """Either of the two above, in one call."""
+    """That, or TorchScript's tracer, in one call."""
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
@@ -233,11 +250,6 @@ def is_intercepted() -> bool:
         or sys.gettrace() is not None
         or has_global_hooks()
     )
-
-
-def is_exporting() -> bool:
-    # torch 2.11's is_exporting() is also true under torch.compile.
-    return torch.compiler._is_exporting_flag
 
 
 def size_guards(example: Any) -> list[tuple[str, str, int]]:
@@ -309,8 +321,13 @@ def assert_async(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def _foreach(name: str) -> Any:
+    public = getattr(torch, "foreach", None)  # torch 2.11 has none
+    return getattr(public, name) if public else getattr(torch, f"_foreach_{name}")
+
+
 def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
-    torch._foreach_mul_(tensors, factor)
+    _foreach("mul_")(tensors, factor)
 
 
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -318,7 +335,7 @@ def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     pairs = zip(targets, sources, strict=True)
     for _, alike in groupby(sorted(pairs, key=_differ), _differ):
         to, of = zip(*alike, strict=True)
-        torch._foreach_copy_(to, of)
+        _foreach("copy_")(to, of)
 
 
 def _differ(pair: tuple[Tensor, Tensor]) -> bool:
@@ -326,7 +343,7 @@ def _differ(pair: tuple[Tensor, Tensor]) -> bool:
 
 
 def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_mul(tensors, 1) if tensors else ()
+    return _foreach("mul")(tensors, 1) if tensors else ()
 
 
 # Counts the changes in place. It is read often, so it is no Python function.
@@ -381,17 +398,34 @@ def wrapper_tensor(
     return leaf
 
 
-def no_torch_function() -> Any:
-    return torch._C._disabled_torch_function_impl
-
-
 def plain_tensor_functions() -> Any:
     """A context in which no subclass's `__torch_function__` runs."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def to_copy_op() -> Any:
-    return torch.ops.aten._to_copy.default
+def dispatching_to(handler: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which `handler(op, args, kwargs)` runs each op. Compiled code stays compiled."""
+    mode = _handing_over()()
+    mode.handler = handler
+    return mode
+
+
+@functools.cache
+def _handing_over() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class HandingOver(TorchDispatchMode):
+        supports_higher_order_operators = True
+        handler: Callable[[Any, Any, Any], Any]
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.handler(op, args, kwargs or {})
+
+    return HandingOver
 
 
 # Process groups and DDP
@@ -407,17 +441,24 @@ def is_alive(group: ProcessGroup) -> bool:
 
 
 def shows_communicators() -> bool:
-    return hasattr(dist.ProcessGroupNCCL, "_comm_ptr")
+    return any(hasattr(dist.ProcessGroupNCCL, name) for name in ("comm_ptr", "_comm_ptr"))
+
+
+def _backend(group: ProcessGroup, device: torch.device) -> Any:
+    return (getattr(group, "get_backend", None) or group._get_backend)(device)
 
 
 def communicator(group: ProcessGroup, device: torch.device) -> int:
-    """The address of the group's NCCL communicator, or 0 if it is hidden."""
-    return getattr(group._get_backend(device), "_comm_ptr", int)()
+    """The address of the group's NCCL communicator, or 0 if it is hidden or may be replaced."""
+    backend = _backend(group, device)
+    if getattr(getattr(backend, "options", None), "enable_reconfigure", False):
+        return 0
+    return getattr(backend, "comm_ptr", None) or getattr(backend, "_comm_ptr", int)()
 
 
 def timeout_of(group: ProcessGroup, device: torch.device | None = None) -> float:
     """As it is now, in seconds. A backend that hides it is taken to have torch's default."""
-    options = getattr(group._get_backend(device or group._device_types[0]), "options", None)
+    options = getattr(_backend(group, device or group._device_types[0]), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
 
@@ -437,6 +478,8 @@ def before_group_ends(callback: Callable[[ProcessGroup], None], ways: Sequence[s
 
 def let_ddp_take_on_cpu(kind: type) -> None:
     """DDP refuses every SyncBatchNorm on a CPU, where torch's own cannot run."""
+    if not hasattr(DistributedDataParallel, "_passing_sync_batchnorm_handle"):
+        return
     check = DistributedDataParallel._passing_sync_batchnorm_handle
 
     def check_others(ddp: DistributedDataParallel, model: nn.Module) -> None:

@@ -3,9 +3,9 @@
 import ast
 import inspect
 import pickle
+import subprocess
 import sys
 import time
-import warnings
 from collections import OrderedDict
 from pathlib import Path
 
@@ -54,6 +54,37 @@ def test_no_other_module_uses_one():
     assert used and {(file, name) for file, name in used if name not in ours} == set()
 
 
+WITHOUT_PRIVATE_NAMES = """
+import sys, torch, torch.ao.quantization.fuser_method_mappings as fusers
+del torch.nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle
+del fusers._DEFAULT_OP_LIST_TO_FUSER_METHOD, torch.nn.Module._wrapped_call_impl
+import torch._dynamo, torch.distributed.algorithms.join
+
+def trace(frame, event, _):
+    code = frame.f_code
+    if event == "call" and code.co_filename.endswith("_torch_private.py") and code.co_flags & 1:
+        print(code.co_name)
+
+sys.setprofile(trace)
+import trainops
+sys.setprofile(None)
+assert list(vars(trainops.runtime._torch_private.pytree)) == ["_module"]
+"""
+
+
+@pytest.mark.slow
+def test_importing_needs_none():
+    called = subprocess.check_output([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], text=True)
+    assert {name for name in called.split() if "__" not in name} == {
+        "let_ddp_take_on_cpu",
+        "answer_fuse_modules",
+    }
+    statements = ast.parse(inspect.getsource(private)).body
+    plain = [s for s in statements if isinstance(s, ast.Import | ast.ImportFrom | ast.Assign)]
+    taken = [name for s in plain for node in ast.walk(s) for name in names_in(node)[1]]
+    assert list(filter(is_private, taken)) == []
+
+
 def test_each_has_a_test_here():
     functions = inspect.getmembers(private, inspect.isfunction)
     source = Path(__file__).read_text()
@@ -94,7 +125,10 @@ def test_dispatch_mode():
     seen, x = [], torch.ones(1)
     with Watcher():
         x.double()
-    assert seen == [private.to_copy_op()]
+    assert seen == [torch.ops.aten._to_copy.default]
+    with private.dispatching_to(lambda op, args, kwargs: op(*args, **kwargs) * 3):
+        tripled = x.neg()
+    assert tripled == -3
 
 
 def test_a_modules_dicts():
@@ -172,24 +206,6 @@ def test_autograd_context():
     with torch.autograd.graph.saved_tensors_hooks(abs, id), torch.no_grad():
         assert private.autograd_context() == (False, (abs, id))
     assert private.autograd_context() == (True, None)
-
-
-def test_is_jit_tracing():
-    with warnings.catch_warnings(action="ignore"):
-        traced = torch.jit.trace(
-            lambda x: x + int(private.is_jit_tracing()), torch.zeros(()), check_trace=False
-        )
-    assert traced(torch.zeros(())) == 1 and not private.is_jit_tracing()
-
-
-def test_is_exporting():
-    class Tells(nn.Module):
-        def forward(self, x):
-            return x + private.is_exporting()
-
-    x = torch.zeros(())
-    assert torch.export.export(Tells(), (x,), strict=True).module()(x) == 1
-    assert torch.compile(Tells(), backend="eager", fullgraph=True)(x) == 0
 
 
 def test_an_ops_parts():
@@ -312,7 +328,6 @@ def test_sparse_entries():
 
 def test_wrapper_tensor():
     class Wrapper(torch.Tensor):
-        __torch_function__ = private.no_torch_function()
         __torch_dispatch__ = classmethod(lambda *_: torch.ones(()))
 
     wrapper = private.wrapper_tensor(Wrapper, (2, 3), torch.int8, "cpu")

@@ -60,8 +60,14 @@ class Arguments(NamedTuple):
         return self.convolution_weight, self.convolution_bias, self.weight, self.bias, self.slopes
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asks outside the trace: in it, torch 2.11 also says so under torch.compile."""
+    return torch.compiler.is_exporting()
+
+
 def is_compiling_to_run() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not private.is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
 @torch.compiler.assume_constant_result

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime import _torch_private as private
 from ...runtime._dtypes import wide
 from ..stages._activations import Activation, activate, for_channels
 from ..stages._pool import Pool, max_pool
@@ -36,7 +35,7 @@ def evaluate(
         activation = for_channels(settings.activation, x.shape[1])
         arguments = mean, var, None, None, *settings[:3], *activation
         return native_op("sync_bn")(x, residual, *arguments, False, handle)
-    if torch.compiler.is_compiling() or private.is_jit_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return _standard_ops(x, residual, mean, var, settings)
     # Like the kernels: one rounding, and the layout of x.
     y = _standard_ops(x.to(wide(x.dtype)), residual, mean, var, settings)

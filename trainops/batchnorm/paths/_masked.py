@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime import _torch_private as private
 from ...runtime._dtypes import wide
 from ..stages._activations import IDENTITY, LINEAR, Activation, activate
 from ..stages._arithmetic import without_padding
@@ -35,7 +34,7 @@ def _evaluate(call: Call) -> Tensor:
     if call.running[0] is None:
         return _differentiable.run(call)
     # For the parameters' gradients. In an exported graph it would keep the layer from folding.
-    if torch.is_grad_enabled() and not (private.is_exporting() or private.is_jit_tracing()):
+    if torch.is_grad_enabled() and not (_compiled.is_exporting() or torch.jit.is_tracing()):
         call.x = without_padding(call.x, call.mask)
         if call.residual is not None:
             call.residual = without_padding(call.residual, call.mask)

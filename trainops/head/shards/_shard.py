@@ -12,7 +12,7 @@ from ._lone_saves import FIX
 from ._split import Split
 
 _aten = torch.ops.aten
-_COPIES = (_aten.detach.default, _aten.clone.default, private.to_copy_op())
+_COPIES = ("aten::detach", "aten::clone", "aten::_to_copy")
 # Ops that pick by position along their `dim`, which is 0 where they have none.
 _PICKS = {
     getattr(_aten, name)
@@ -33,8 +33,6 @@ class Shard(Tensor):
     and so do its copies. Picking rows by number is refused, since it would mean other classes on
     each rank. Every other operation, and pickling, sees the plain rows.
     """
-
-    __torch_function__ = private.no_torch_function()
 
     rows: Tensor
     place: Split
@@ -64,7 +62,7 @@ class Shard(Tensor):
             if op is _aten.copy_.default and unwrap(args[1]).shape == first.shape:
                 args = (first, first.place.own_rows(args[1]), *args[2:])
         result = op(*pytree.tree_map(unwrap, args), **kwargs)
-        return first._like(result) if op in _COPIES else result
+        return first._like(result) if op.name() in _COPIES else result
 
     def _like(self, rows: Tensor) -> Tensor:
         return Shard.of(rows, self.place)

@@ -296,7 +296,7 @@ class Director:
         if reason or case.is_ready or case.calls == 1 or waits_for_ddp:
             result = self._function(*arguments.args, **arguments.kwargs)
         elif on_cpu and not case.may_move_arguments:
-            with (observer := Observer(self._user_code, on_cpu)):
+            with (observer := Observer(self._user_code, on_cpu)).seeing_ops():
                 result = self._function(*arguments.args, **arguments.kwargs)
             case.obstacle, case.may_move_arguments = observer.argument_obstacle, True
         else:

@@ -64,7 +64,7 @@ class _CapturedForward(Unwatched):
         device = gpu_of([self._module])
         # A checkpoint around the module is there to save the memory that a graph would hold.
         is_checkpointed = private.autograd_context()[1] is not None or private.is_in_backward()
-        if device is None or is_enclosed() or is_checkpointed or private.is_jit_tracing():
+        if device is None or is_enclosed() or is_checkpointed or torch.jit.is_tracing():
             return self.__wrapped__(*args, **kwargs)
         with torch.cuda.device(device):
             return self._director.call(args, kwargs, device)

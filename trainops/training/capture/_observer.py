@@ -9,7 +9,13 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
 from functools import partial
 from typing import Any
 
@@ -29,11 +35,8 @@ OUTSIDE = "Do that outside the step, or in a function marked @trainops.uncapture
 _DRAW_OUTSIDE = "Draw it outside the step and pass it in a tensor, or draw it on the GPU."
 
 
-class Observer(private.TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Observer:
     def __init__(self, user_code: UserCode, cpu_arguments: Sequence[Tensor] = ()) -> None:
-        super().__init__()
         self.ops: list[Hashable] = []
         self.lines: list[str] = []
         self.obstacle = ""
@@ -48,9 +51,8 @@ class Observer(private.TorchDispatchMode):
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         self._made_on_gpu: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or else a compiled model would run uncompiled
+    def seeing_ops(self) -> AbstractContextManager[None]:
+        return private.dispatching_to(self._run)
 
     def note(self, cause: str, fix: str, line: str | None = None) -> None:
         is_ours = threading.get_ident() == self._thread or private.is_in_backward()
@@ -61,8 +63,8 @@ class Observer(private.TorchDispatchMode):
         self.ops.append((name, *map(_described, values)))
         self.lines.append(self._user_code.line())
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
         if not self._is_paused:
             values = pytree.tree_leaves((args, kwargs))
             self.record(op, values)
@@ -113,7 +115,7 @@ class Observer(private.TorchDispatchMode):
             stack.enter_context(self._noting_output())
             stack.enter_context(register_optimizer_step_pre_hook(self._note_optimizer))
             self._draws = _random_states()
-            with self:
+            with self.seeing_ops():
                 yield
             self._note_draws()
 

@@ -94,8 +94,12 @@ def test_without_a_bias():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("tool", [torch.jit.script, lambda m: fuse_modules(m, ["0", "1", "2"])])
+@pytest.mark.parametrize(
+    "tool", [getattr(torch.jit, "script", None), lambda m: fuse_modules(m, ["0", "1", "2"])]
+)
 def test_tools_for_torchs_layers_name_the_way_back(tool):
+    if tool is None:
+        pytest.skip("this torch has no torch.jit.script")
     model = randomise(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU())).eval()
     expected = model(x := torch.randn(2, 3, 3, 3))
     with pytest.raises(TypeError, match="revert_sync_batchnorm"):
