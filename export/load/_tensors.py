@@ -1,26 +1,21 @@
 """Reads files of tensors without running code from them."""
 
-import argparse
-import collections
+import contextlib
 import json
-import pathlib
-import pickle
-import re
-import types
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+
+from trainops.storage._checkpoint import VERSION_KEY, Checkpoint
+from trainops.storage._files import DamagedCheckpointError, read_file
+from trainops.storage._pickles import UntrustedError
 
 from ..core._errors import ExportError, explained
 from ..core._files import existing_file
 
-_CHECKPOINT_VERSION = 1  # the newest that trainops.save_checkpoint writes
 _OPT_IN = "If you trust the file, pass --allow-pickle: loading it can run any code."
-
 
 State = dict[str, Any]
 
@@ -59,31 +54,19 @@ def read_tensors(path: Path, what: str = "checkpoint", allow_pickle: bool = Fals
             from safetensors.torch import load_file
 
             return load_file(path)
-        mapped = what != "checkpoint" and start.startswith(b"PK")  # data may exceed the memory
+    with _reading(path, _OPT_IN if what == "checkpoint" else "Save plain tensors."):
+        return read_file(path, trusted=allow_pickle, mapped=what != "checkpoint")  # data is large
+
+
+@contextlib.contextmanager
+def _reading(path: Path, fix: str = _OPT_IN) -> Iterator[None]:
+    with explained(f"{path} cannot be read"):
         try:
-            with torch.serialization.safe_globals(_harmless_globals()), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return torch.load(
-                    path, map_location="cpu", weights_only=not allow_pickle, mmap=mapped
-                )
-        except pickle.UnpicklingError as error:
-            needed = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
-            if needed is None:
-                raise pickle.UnpicklingError("torch.save did not write it") from error
-            fix = _OPT_IN if what == "checkpoint" else "Save plain tensors."
-            raise ExportError(
-                f"{path} needs to unpickle {needed[1] or needed[2]}. {fix}"
-            ) from error
-
-
-def _harmless_globals() -> list[Any]:
-    """What training scripts commonly save beside their weights."""
-    scalar, reconstruct = np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]
-    numpy_1 = [(f, f"numpy.core.multiarray.{f.__name__}") for f in (scalar, reconstruct)]  # type: ignore[union-attr]
-    dtypes = [type(np.dtype(code)) for code in "?bBhiIlLefd"]
-    containers = [argparse.Namespace, types.SimpleNamespace, collections.defaultdict, dict, list]
-    paths = [pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath]
-    return [*containers, *paths, scalar, reconstruct, *numpy_1, np.ndarray, np.dtype, *dtypes]
+            yield
+        except UntrustedError as error:
+            raise ExportError(f"{path} needs to unpickle {error.name}. {fix}") from error
+        except DamagedCheckpointError as error:
+            raise ExportError(f"{error} Copy it again, whole.") from error
 
 
 def flattened(content: Any, prefix: str = "") -> dict[str, Any]:
@@ -102,52 +85,29 @@ def flattened(content: Any, prefix: str = "") -> dict[str, Any]:
 
 def _open_distributed(folder: Path, allow_pickle: bool) -> tuple[State, Callable[[State], State]]:
     """Only what is chosen gets read, so a backbone loads without a head of many gigabytes."""
-    import torch.distributed.checkpoint as dcp
-
     if not (folder / ".metadata").is_file():
         raise ExportError(
             f"{folder} is a folder, but neither a distributed checkpoint, with .metadata, nor "
             "sharded safetensors, with an index."
         )
-    problem = f"The distributed checkpoint {folder} is incomplete", "Copy the whole folder."
-    with explained(*problem):
-        if not allow_pickle:
-            with (folder / ".metadata").open("rb") as file:
-                _MetadataUnpickler(file).load()
-        entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        stored = {  # memory that is never written to costs nothing
-            key: torch.empty(entry.size, dtype=entry.properties.dtype)
-            for key, entry in entries.items()
-            if isinstance(entry, dcp.TensorStorageMetadata) and not key.startswith("optim")
+    with _reading(folder), Checkpoint(folder, allow_pickle) as checkpoint:
+        stored = {
+            key: torch.empty(checkpoint.shape(key), dtype=checkpoint.dtype(key), device="meta")
+            for key in filter(checkpoint.is_tensor, checkpoint.entries)
+            if not key.startswith("optim") and key != VERSION_KEY
         }
+        if VERSION_KEY in checkpoint.entries:
+            stored = {key: value for key, value in stored.items() if "._extra_state" not in key}
+            for name, value in checkpoint.tree("model")[0].items():
+                if name.endswith("_extra_state"):
+                    stored[f"model.{name}"] = checkpoint.filled(value)
+    unread = {id(value): key for key, value in stored.items() if getattr(value, "is_meta", False)}
 
     def fetch(chosen: State) -> State:
-        wanted = set(map(id, chosen.values()))
-        with explained(*problem), warnings.catch_warnings(action="ignore"):  # of no process group
-            try:
-                state = {key: value for key, value in stored.items() if id(value) in wanted}
-                dcp.load(state, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
-            except dcp.CheckpointException as error:  # not an Exception, and it hides the cause
-                raise next(iter(error.failures.values()))[0] from error
-        return chosen
+        with _reading(folder), checkpoint:
+            return {
+                name: checkpoint.tensor(unread[id(value)]) if id(value) in unread else value
+                for name, value in chosen.items()
+            }
 
-    if (key := "trainops_checkpoint_version") in stored:
-        if fetch({key: stored[key]})[key] > _CHECKPOINT_VERSION:
-            raise ExportError(f"A newer trainops wrote {folder}. Upgrade trainops to read it.")
-        del stored[key]
     return stored, fetch
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    """torch reads a distributed checkpoint's index with plain pickle, so this vets it first."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("torch", "torch.serialization", "pathlib", "pathlib._local") or (
-            module.startswith("torch.distributed.checkpoint.")
-        ):
-            found = super().find_class(module, name)
-            is_record = module.endswith(".metadata") and getattr(found, "__module__", "") == module
-            plain = ("Size", "_get_layout", "PosixPath", "WindowsPath", "_StorageInfo")
-            if "." not in name and (is_record or name in plain or isinstance(found, torch.dtype)):
-                return found
-        raise ExportError(f"The checkpoint's index needs to unpickle {module}.{name}. {_OPT_IN}")

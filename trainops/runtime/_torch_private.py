@@ -184,13 +184,6 @@ def remove_hooks_of(module: nn.Module, ours: type) -> None:
                 module._forward_hooks_always_called.pop(key, None)
 
 
-def running_modules() -> list[nn.Module]:
-    """Those whose call this thread is in, from the innermost outwards."""
-    codes = _CALL.__code__, nn.Module._call_impl.__code__  # a Detour passes the second by
-    found = (frame.f_locals["self"] for _, frame in _callers.callers() if frame.f_code in codes)
-    return list({id(module): module for module in found}.values())
-
-
 def replica_outcomes() -> dict[int, Any]:
     """In a thread of DataParallel: each ended replica's result, or its error with a `reraise`."""
     for module, frame in _callers.callers():
@@ -213,6 +206,38 @@ def answer_fuse_modules(kind: type, fuser: Callable[..., Any]) -> None:
 def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
     """What the module under `prefix` gets back as `local_metadata`. A plain dict keeps none."""
     return state_dict._metadata[prefix[:-1]] if hasattr(state_dict, "_metadata") else {}
+
+
+def all_metadata(state_dict: Any) -> dict[str, Any]:
+    """Of each module, by its path."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def has_own_loading(module: nn.Module) -> bool:
+    """Whether it may take a state dict whose keys or shapes are not its own."""
+    is_overridden = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return bool(
+        is_overridden or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    )
+
+
+# Pickles
+
+
+def names_for_weights_only() -> dict[str, Any]:
+    """What torch.load allows by default: tensors' types, and the functions that rebuild them."""
+    from torch._weights_only_unpickler import _get_allowed_globals
+
+    return _get_allowed_globals()
+
+
+@functools.cache
+def names_in_dcp_index() -> dict[str, type]:
+    from torch.distributed.checkpoint import filesystem, metadata
+
+    classes = [each for each in vars(metadata).values() if isinstance(each, type)]
+    records = [each for each in classes if each.__module__ == metadata.__name__]
+    return {f"{c.__module__}.{c.__name__}": c for c in (*records, filesystem._StorageInfo)}
 
 
 # Autograd and tracing
@@ -342,6 +367,10 @@ def _differ(pair: tuple[Tensor, Tensor]) -> bool:
     return pair[0].stride() != pair[1].stride()
 
 
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return _foreach("norm")(tensors, ord=2, dtype=dtype)
+
+
 def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
     return _foreach("mul")(tensors, 1) if tensors else ()
 
@@ -398,11 +427,6 @@ def wrapper_tensor(
     return leaf
 
 
-def plain_tensor_functions() -> Any:
-    """A context in which no subclass's `__torch_function__` runs."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
 def dispatching_to(handler: Callable[[Any, Any, Any], Any]) -> Any:
     """A context in which `handler(op, args, kwargs)` runs each op. Compiled code stays compiled."""
     mode = _handing_over()()
@@ -456,6 +480,13 @@ def communicator(group: ProcessGroup, device: torch.device) -> int:
     return getattr(backend, "comm_ptr", None) or getattr(backend, "_comm_ptr", int)()
 
 
+def has_failed(group: ProcessGroup, device: torch.device) -> bool:
+    """Whether torch's watchdog has seen an error, after which it may free the communicator."""
+    backend = _backend(group, device)
+    is_nccl = dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL)
+    return is_nccl and backend.get_error().name != "SUCCESS"
+
+
 def timeout_of(group: ProcessGroup, device: torch.device | None = None) -> float:
     """As it is now, in seconds. A backend that hides it is taken to have torch's default."""
     options = getattr(_backend(group, device or group._device_types[0]), "options", None)
@@ -504,9 +535,18 @@ def stop_ddp_timing(ddp: DistributedDataParallel) -> None:
     ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
 
 
+def parameters_of_ddp(ddp: DistributedDataParallel | None) -> Sequence[Tensor]:
+    """Those that it averages."""
+    return getattr(ddp, "_module_parameters", ())
+
+
 def parameters_of_running_ddp() -> Sequence[Tensor]:
-    """Those that the DistributedDataParallel whose forward is running averages."""
-    return getattr(DistributedDataParallel._active_ddp_module, "_module_parameters", ())
+    return parameters_of_ddp(DistributedDataParallel._active_ddp_module)
+
+
+def is_flattened_by_fsdp(parameter: Tensor) -> bool:
+    """The first FSDP leaves each rank a slice in a plain parameter."""
+    return getattr(parameter, "_fsdp_flattened", False)
 
 
 def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:

@@ -156,7 +156,7 @@ def test_so_does_the_index_of_a_distributed_checkpoint(tmp_path):
     [
         (lambda whole: b"", "is empty"),
         (lambda whole: whole[: len(whole) // 2], "cut short"),
-        (lambda whole: b"<html>Sign in</html>", "cut short or of an unknown kind"),
+        (lambda whole: b"<html>Sign in</html>", "neither a zip file nor a pickle"),
         (lambda whole: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
 )
@@ -184,13 +184,13 @@ def test_a_head_sharded_over_two_ranks_loads_whole(ranks, tmp_path):
     assert model["head"].weight[:, 0].tolist() == list(range(7))
 
     next((tmp_path / "run").rglob("__1_*.distcp")).unlink()
-    with pytest.raises(ExportError, match="is incomplete"):
+    with pytest.raises(ExportError, match=r"is damaged.*__1_0.distcp"):
         load_weights(model, tmp_path / "run")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_from_a_newer_release_is_refused(tmp_path, state):
-    stored = {"model": state, "trainops_checkpoint_version": torch.tensor(2)}
+    stored = {"model": state, "trainops_checkpoint_version": torch.tensor(3)}
     dcp.save(stored, checkpoint_id=tmp_path, no_dist=True)
     with pytest.raises(ExportError, match="newer trainops"):
         loaded(tmp_path)

@@ -105,13 +105,6 @@ def test_batch_norm_base():
     assert all(issubclass(c, private.BatchNorm) for c in (nn.BatchNorm2d, nn.SyncBatchNorm))
 
 
-def test_plain_tensor_functions():
-    tensor = torch.ones(1).as_subclass(type("Subclass", (torch.Tensor,), {}))
-    with private.plain_tensor_functions():
-        inside = tensor + 1
-    assert type(inside) is torch.Tensor and type(tensor + 1) is type(tensor)
-
-
 def test_pytree():
     assert private.pytree.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
 
@@ -193,6 +186,41 @@ def test_remove_hooks_of():
 def test_state_dict_metadata():
     state = nn.Sequential(nn.BatchNorm1d(1)).state_dict()
     assert private.state_dict_metadata(state, "0.") == {"version": 2}
+
+
+def test_all_metadata():
+    state = nn.Sequential(nn.BatchNorm1d(1)).state_dict()
+    assert private.all_metadata(state) == {"": {"version": 1}, "0": {"version": 2}}
+
+
+def test_has_own_loading():
+    assert private.has_own_loading(nn.BatchNorm1d(1))
+    for kind in "pre", "post":
+        module = nn.ReLU()
+        assert not private.has_own_loading(module)
+        getattr(module, f"register_load_state_dict_{kind}_hook")(print)
+        assert private.has_own_loading(module)
+
+
+def test_names_that_pickles_may_use():
+    assert private.names_for_weights_only()["torch.Size"] is torch.Size
+    assert {"Metadata", "_StorageInfo"} <= {
+        c.__name__ for c in private.names_in_dcp_index().values()
+    }
+
+
+def test_foreach_norm():
+    (norm,) = private.foreach_norm([torch.tensor([3.0, 4.0])], torch.float64)
+    assert norm == 5 and norm.dtype == torch.float64
+
+
+def test_is_flattened_by_fsdp():
+    from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
+
+    parameter = nn.Parameter(torch.ones(1))
+    assert not private.is_flattened_by_fsdp(parameter)
+    _set_fsdp_flattened(parameter)
+    assert private.is_flattened_by_fsdp(parameter)
 
 
 def test_is_in_backward():
@@ -344,6 +372,7 @@ def _finds_a_group_while_it_lives():
     assert private.group_by_name(group.group_name) is group and private.is_alive(group)
     assert private.timeout_of(dist.group.WORLD, torch.device("cpu")) == 120
     assert private.communicator(group, torch.device("cpu")) == 0
+    assert not private.has_failed(group, torch.device("cpu"))
     private.before_group_ends((calls := []).append, ["shutdown", "abort"])
     group.abort()
     dist.destroy_process_group(group)
@@ -362,6 +391,7 @@ def _sees_what_ddp_averages():
     private.stop_ddp_timing(ddp := DistributedDataParallel(wrapper))
     ddp(torch.ones(1))
     assert list(map(id, seen)) == [id(model.weight)] and not private.parameters_of_running_ddp()
+    assert list(map(id, private.parameters_of_ddp(ddp))) == [id(model.weight)]
 
 
 def test_ddp(ranks):
@@ -433,13 +463,6 @@ def test_transforms():
 
     look(torch.ones(1)), torch.func.grad(look)(torch.ones(1))
     assert seen == [(False, False), (True, True)]
-
-
-def test_running_modules():
-    model, seen = nn.Sequential(nn.Identity()), []
-    model[0].register_forward_hook(lambda *_: seen.extend(private.running_modules()))
-    model(0)
-    assert seen == [model[0], model]
 
 
 def test_replica_outcomes():

@@ -21,6 +21,7 @@ from trainops import (
     clip_grad_norm_,
     exclude_from_ddp,
     load_checkpoint,
+    local_state_dict,
     save_checkpoint,
 )
 
@@ -80,7 +81,7 @@ def test_torchs_own_reader_sees_the_documented_keys_and_a_whole_head(ranks, tmp_
     weight = ranks(2).run(train, "cpu", range(1), save=tmp_path / "saved")[0]
     dcp_to_torch_save(tmp_path / "saved", tmp_path / "whole.pt")
     whole = torch.load(tmp_path / "whole.pt")
-    assert whole["trainops_checkpoint_version"] == 1 and whole["extra"] == ({"next": [1]},)
+    assert whole["trainops_checkpoint_version"] == 2 and whole["extra"] == ({"next": [1]},)
     assert whole["model"].keys() == Model(bias=True).state_dict().keys()
     assert whole["model"]["head.weight"].tolist() == weight
     assert whole["optimizers"]["1"]["state"]["0"]["exp_avg"].shape == (7, 4)
@@ -165,7 +166,7 @@ def test_a_killed_save_leaves_the_last_one_and_the_next_tidies_up(tmp_path):
     )
     process.start()
     process.join()
-    assert process.exitcode == -signal.SIGKILL and len(list(tmp_path.iterdir())) == 4
+    assert process.exitcode == -signal.SIGKILL and len(list(tmp_path.iterdir())) == 5
     assert train("cpu", range(2, 4), load=tmp_path, save=tmp_path) == train("cpu", range(4))
     assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "data-of-the-user").exists()
 
@@ -204,7 +205,7 @@ def test_what_does_not_fit_is_refused(tmp_path):
 
 def test_newer_formats_are_refused(tmp_path):
     head = ShardedClassifier(2, 3)
-    dcp.save({"trainops_checkpoint_version": torch.tensor(2)}, checkpoint_id=tmp_path)
+    dcp.save({"trainops_checkpoint_version": torch.tensor(3)}, checkpoint_id=tmp_path)
     with pytest.raises(ValueError, match="newer trainops"):
         load_checkpoint(tmp_path, head)
     state = head.state_dict()
@@ -234,7 +235,7 @@ def test_the_state_dict_reshards_in_torchs_own_calls(ranks, tmp_path, save):
 
 def plain_files():
     head, linear = ShardedClassifier(4, 8, bias=True), nn.Linear(4, 8)
-    torch.save(head.state_dict(), buffer := io.BytesIO())
+    torch.save(local_state_dict(head), buffer := io.BytesIO())
     files = [None, None]
     dist.all_gather_object(files, buffer.getvalue())
     states = [torch.load(io.BytesIO(file), weights_only=True) for file in files]

@@ -1,6 +1,3 @@
-import argparse
-import os
-import pickle
 from pathlib import Path
 
 import pytest
@@ -123,34 +120,6 @@ def test_from_a_linear_layer_and_from_insightface(ranks, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             load_classes(head, source)
-
-
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
-def test_weights_only_runs_no_code(tmp_path):
-    head, folder, witness = ShardedClassifier(2, 3), tmp_path / "saved", tmp_path / "ran"
-    optimizer = torch.optim.AdamW(head.parameters())
-    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2])
-    extra = {"epoch": 3, "best": [0.5, None], "name": "a", "scheduler": scheduler.state_dict()}
-    save_checkpoint(folder, head, optimizer, extra=extra)
-    assert load_checkpoint(folder, head, optimizer, weights_only=True) == extra
-
-    save_checkpoint(folder, head, extra=argparse.Namespace(a=1))
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        assert load_checkpoint(folder, head, weights_only=True).a == 1
-    save_checkpoint(folder, head, extra=MakesFolder(witness))
-    with pytest.raises(pickle.UnpicklingError, match="extra holds more than"):
-        load_checkpoint(folder, head, weights_only=True)
-    (folder / ".metadata").write_bytes(pickle.dumps(MakesFolder(witness)))
-    with pytest.raises(pickle.UnpicklingError, match="index names"):
-        load_checkpoint(folder, head, weights_only=True)
-    assert not witness.exists()
 
 
 def test_the_released_checkpoint_opens_with_weights_only():

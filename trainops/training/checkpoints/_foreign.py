@@ -1,6 +1,7 @@
 """Starts a head from class weights that other code trained."""
 
 import os
+import pickle
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from ...head._classifier import ShardedClassifier
 from ...head.shards._shard import Shard
+from ...storage._files import as_damage, check_checksums, read_file
+from ...storage._pickles import UntrustedError
 from ._class_maps import ClassMap, as_old_ids, copy_rows
 
 _PathLike = str | os.PathLike[str]
@@ -34,12 +37,14 @@ def load_classes(
             Or insightface's folder with a file for each rank, or such files in class order.
         class_map: as in `load_checkpoint`.
     """
+    files: list[Path] = []
     if isinstance(source, Tensor):
         parts = [{"weight": source}]
     elif isinstance(source, nn.Module):
         parts = [_rows_in(source.state_dict(), type(source).__name__)]
     else:
-        parts = [_read(path) for path in _files(source)]
+        files = _files(source)
+        parts = [_read(path) for path in files]
     for part in parts:
         _check_fit(part, head)
     bounds = [range(*pair) for pair in pairwise([0, *accumulate(len(p["weight"]) for p in parts)])]
@@ -53,6 +58,10 @@ def load_classes(
     if ids.max() >= total:
         raise ValueError(f"class_map names class {int(ids.max())}, but the source has {total}.")
     own_ids = head._split().own_rows(ids)
+    for path, rows in zip(files, bounds, strict=False):
+        if zipfile.is_zipfile(path) and ((own_ids >= rows.start) & (own_ids < rows.stop)).any():
+            with as_damage(f"{path} is damaged"):
+                check_checksums(path)
     for name in parts[0]:
         shards = [(b, part[name].detach) for b, part in zip(bounds, parts, strict=True)]
         copy_rows(getattr(head, name), own_ids, shards)
@@ -101,13 +110,13 @@ def _files(source: _PathLike | Sequence[_PathLike]) -> list[Path]:
 
 
 def _read(path: Path) -> dict[str, Tensor]:
-    # Mapped, so that a rank reads only its own rows. Files from before torch 1.6 cannot be.
-    mmap = zipfile.is_zipfile(path)
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except (RuntimeError, EOFError) as error:
-        raise ValueError(f"{path} is cut short, or torch.save did not write it.") from error
-    return _rows_in(content, str(path))
+        return _rows_in(read_file(path, mapped=True), str(path))  # a rank reads only its own
+    except UntrustedError as error:
+        raise pickle.UnpicklingError(
+            f"{path} needs to unpickle {error.name}, which can run code. If you trust the file, "
+            "load it yourself and pass the weight."
+        ) from None
 
 
 def _rows_in(content: Any, name: str) -> dict[str, Tensor]:

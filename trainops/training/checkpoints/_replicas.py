@@ -1,45 +1,59 @@
-"""Checks that what a checkpoint holds only once is the same on all ranks."""
+"""Checks that what a checkpoint holds only once is the same on all ranks, to the byte."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+import io
+import pickle
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from ...head.shards._shard import Shard
+from ...runtime._trees import dotted, leaves
+from ._agreement import gather, on_all_ranks, on_first_rank
+from ._model import ModelState, is_distributed
 
-# Without SyncBN these differ, and any rank's will do.
+# Each rank's are an estimate of the same moments.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_SAMPLES = 32
-# Replicas that each compute their own gradient differ by rounding.
-_TOLERANCE = 1e-3
 
 
-def refuse_unequal_replicas(
-    state: dict[str, Any], model: nn.Module, tensors: dict[str, Tensor], group: ProcessGroup
-) -> None:
-    wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
+def refuse_unequal_replicas(state: dict[str, Any], model: ModelState, group: ProcessGroup) -> None:
+    """`state` has "model", "optimizers" and "extra"."""
+    wrappers = [m for m in model.model.modules() if isinstance(m, DistributedDataParallel)]
     broadcast = {b for wrapper in wrappers if wrapper.broadcast_buffers for b in wrapper.buffers()}
-    exempt = {f"model.{key}" for key, tensor in tensors.items() if tensor in broadcast}
-    own: dict[str, tuple[Any, list[float]]] = {}
-    for key, value in _tensors(state, ""):
-        if key.startswith("extra") and isinstance(value, Shard):
-            own[key] = group.rank(), []
-        elif key.startswith("extra") and not (value.dim() and value.is_floating_point()):
-            continue  # such as a rank's last loss, or its generator's state
-        elif type(value) in (Tensor, nn.Parameter):  # not a shard, ours or torch's
-            by_convention = key in exempt or key.endswith(_STATISTICS)
-            own[key] = tuple(value.shape), [] if by_convention else _fingerprint(value)
+    exempt = {f"model.{name}" for name, tensor in model.tensors.items() if tensor in broadcast}
+    shards: dict[tuple[str, int], bytes] = {}
 
-    first: list[Any] = [own]
-    dist.broadcast_object_list(first, group=group, group_src=0)
-    differing = [key for key in own if key in first[0] and not _agree(own[key], first[0][key])]
-    found: list[Any] = [None] * group.size()
-    dist.all_gather_object(found, differing[:3], group=group)
-    if keys := list(dict.fromkeys(key for each in found for key in each)):
+    def digests() -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for path, leaf in leaves(state):
+            if (key := dotted(path)) in exempt or (
+                path[0] == "model" and key.endswith(_STATISTICS)
+            ):
+                found[key] = getattr(leaf, "shape", None)
+            elif isinstance(leaf, Shard):
+                found[key] = group.rank() if path[0] == "extra" else None
+                if leaf.place.ranks() < group.size():  # several groups hold a head each
+                    shards[key, leaf.place.classes.start] = digest(leaf.rows)
+            elif path[0] != "extra" or _may_be_weights(leaf):
+                found[key] = None if is_distributed(leaf) else digest(leaf)
+        return found
+
+    own = on_all_ranks(digests, group)
+    first = on_first_rank(lambda: own, group)
+    differing = [
+        key
+        for key in own | first
+        if own.get(key, ...) != first.get(key, ...)
+        and not (key.startswith("extra") and (key not in own or key not in first))
+    ]
+    everyones = gather((differing[:3], shards), group)
+    keys = [key for each, _ in everyones for key in each]
+    held = {place: value for _, each in everyones for place, value in each.items()}
+    keys += [place[0] for _, each in everyones for place in each if each[place] != held[place]]
+    if keys := list(dict.fromkeys(keys)):
         raise ValueError(
             f"the ranks differ in {keys[:3]}, of which the checkpoint would keep one copy. If "
             "such a tensor has a row for each of a rank's classes, keep it in the model and "
@@ -47,26 +61,46 @@ def refuse_unequal_replicas(
         )
 
 
-def _tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path[:-1], value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(item, f"{path}{key}.")
+def _may_be_weights(value: Any) -> bool:
+    """Unlike a rank's last loss or its generator's state, these matter on any number of ranks."""
+    return isinstance(value, Tensor) and value.dim() > 0 and value.is_floating_point()
 
 
-def _fingerprint(tensor: Tensor) -> list[float]:
-    """A few values from all over, and the root mean square of all."""
-    if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
-        return []
-    values = tensor.detach().flatten()
-    values = values.abs() if values.is_complex() else values
-    values = values.float().nan_to_num(0, 0, 0)
-    sample = values[:: -(-len(values) // _SAMPLES)]
-    return torch.cat([sample, values.norm()[None] / len(values) ** 0.5]).tolist()
+def digest(value: Any) -> bytes:
+    hasher = _Hasher(pickled := io.BytesIO())
+    hasher.dump(value)
+    hasher.hash.update(pickled.getbuffer())
+    return hasher.hash.digest()
 
 
-def _agree(one: tuple[Any, list[float]], other: tuple[Any, list[float]]) -> bool:
-    limit = _TOLERANCE * max(map(abs, other[1]), default=0)
-    pairs = zip(one[1], other[1], strict=False)
-    return one[0] == other[0] and not any(abs(a - b) > limit for a, b in pairs)
+class _Hasher(pickle.Pickler):
+    """Takes out what pickles in different ways though it is equal."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.hash = hashlib.sha256()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, torch.TypedStorage | torch.UntypedStorage):
+            value = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value.untyped())
+        if is_dense(value.data if type(value) is torch.nn.Parameter else value):
+            plain = value.detach().resolve_conj().resolve_neg().cpu()
+            flat = plain.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+            self.hash.update(flat.numpy().data)
+            value = f"{plain.dtype} {plain.shape}"
+        elif type(value) in (set, frozenset):
+            value = repr(sorted(map(digest, value)))
+        elif isinstance(value, torch.device):
+            value = value.type
+        if type(value) is not str:
+            return None
+        self.hash.update(ascii(value).encode())
+        return 0
+
+
+def is_dense(value: Any) -> bool:
+    return (
+        type(value) is Tensor
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_meta or value.is_nested)
+    )

@@ -1,30 +1,28 @@
-"""Saving on any number of ranks, so that an interrupted save leaves the last one."""
+"""Saving on any number of ranks. The last checkpoint stays until the new one has been read back."""
 
 import dataclasses
 import os
 import pickle
-import re
-import shutil
-import uuid
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from ...head.shards._holders import splits_of
+from ...head.shards._optimizer_state import as_own, with_rows
 from ...head.shards._shard import Shard
-from ...head.shards._split import Split
 from ...runtime import _groups
-from .._optimizers import with_sharded_state
-from ._format import VERSION, VERSION_KEY, listed, model_state, plain_errors
-from ._replicas import refuse_unequal_replicas
-
-_DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
+from ...storage._checkpoint import Checkpoint, Layout
+from ...storage._distributed import INDEX, sealed
+from .._optimizers import kind_of
+from . import _folder
+from ._agreement import gather, on_all_ranks, on_first_rank
+from ._model import ModelState, is_distributed
+from ._replicas import digest, is_dense, refuse_unequal_replicas
 
 
 def save_checkpoint(
@@ -35,85 +33,111 @@ def save_checkpoint(
     extra: Any = None,
     process_group: ProcessGroup | None = None,
 ) -> None:
-    """Replaces the checkpoint in `directory`. If interrupted, the last one is still there.
+    """Replaces the checkpoint in `directory`. If it raises or dies, the last one is still there.
 
-    Call it on every rank, with a directory that all can reach. `extra` is anything that pickles
-    and is the same on all ranks, such as the epoch and a scheduler's state dict.
+    Call it on every rank, with a directory that all can reach. `extra` is anything that pickles,
+    such as the epoch and a scheduler's state dict.
     """
+    group = _groups.resolve(process_group)
+    folder = on_all_ranks(lambda: _folder.as_folder(directory), group)
+    layout = _layout(model, optimizer, extra, group)
+    name = on_first_rank(lambda: _folder.begin(folder), group)
+    seen = gather(_folder.is_pending(folder, name), group)
+    try:
+        if not all(seen):
+            raise RuntimeError(
+                f"rank {seen.index(False)} does not see the folder {folder} that rank 0 sees. Give "
+                "all ranks one path, on a file system that they share."
+            )
+        _write(folder / name, layout, group)
+        index = on_first_rank(lambda: _index_of(folder / name, layout), group)
+        on_all_ranks(lambda: _read_back(folder, index, *_groups.position(group)), group)
+        on_first_rank(lambda: _folder.publish(folder, name, index), group)
+    except Exception as error:
+        if on_first_rank(lambda: _give_up(folder, name), group):
+            raise RuntimeError(
+                f"another process saved to {folder} meanwhile. Its checkpoint stands, and this one "
+                "was not written. Give each run a folder of its own."
+            ) from error
+        raise
+
+
+def _give_up(folder: Path, name: str) -> bool:
+    """Whether another save has taken this one's ticket away."""
+    is_overtaken = not _folder.is_pending(folder, name) and (folder / INDEX).exists()
+    _folder.discard(folder, name)
+    return is_overtaken
+
+
+def _layout(model: nn.Module, optimizer: Any, extra: Any, group: ProcessGroup | None) -> Layout:
+    weights = on_all_ranks(lambda: ModelState(model), group)
+    optimizers = on_all_ranks(lambda: weights.optimizers(optimizer), group)
+
+    def state_of(each: Optimizer) -> dict[str, Any]:
+        own = as_own(each, each.state_dict(), weights.splits)
+        return with_rows(each, own, weights.splits, Shard.of)
+
+    states = on_all_ranks(lambda: list(map(state_of, optimizers)), group)
+    layout = Layout()
+    layout.add(("extra",), (extra,))
+    if group is not None:
+        everything = {"model": weights.values, "optimizers": states, "extra": extra}
+        refuse_unequal_replicas(everything, weights, group)
+        extras = gather(on_all_ranks(lambda: digest(extra), group), group)
+        if extras[group.rank()] != extras[0]:
+            layout.add(("extra_of_rank", group.rank(), "of", group.size()), (extra,))
+    layout.add_tree(("model",), weights.values, weights.module_metadata(), _is_separate)
+    for i, (each, state) in enumerate(zip(optimizers, states, strict=True)):
+        layout.add(("optimizers", i, "param_groups"), (state.pop("param_groups"),))
+        layout.add_tree(("optimizers", i), state, kind_of(each), _is_separate)
+    return layout
+
+
+def _is_separate(value: Any) -> bool:
+    """Other tensors are pickled with their structure."""
+    if is_dense(value):
+        return not value.requires_grad
+    return isinstance(value, Shard) or is_distributed(value)
+
+
+def _write(data: Path, layout: Layout, group: ProcessGroup | None) -> None:
     import torch.distributed.checkpoint as dcp
 
-    directory, group = Path(directory), _groups.resolve(process_group)
-    splits = splits_of(model)
-    weights, tensors = model_state(model, splits)
-    state = {
-        VERSION_KEY: torch.tensor(VERSION),
-        "model": weights,
-        "optimizers": {
-            str(i): _optimizer_state(each, splits)
-            for i, each in enumerate(listed(optimizer, splits))
-        },
-        "extra": (extra,),  # torch would take a dict or a list apart
-    }
-    if group is not None:
-        refuse_unequal_replicas(state, model, tensors, group)
-    data = directory / _on_first_rank(lambda: f"data-{uuid.uuid4().hex}", group)
-    # Where buffers differ, the first rank's are the ones that DDP would go on with.
-    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    # Where running statistics differ, the first rank's are the ones that DDP would go on with.
+    planner = dcp.DefaultSavePlanner(False, False, dedup_save_to_lowest_rank=True)
+    had_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
     try:
-        with plain_errors():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
             dcp.save(
-                state,
-                checkpoint_id=data,
+                layout.values,
+                storage_writer=dcp.FileSystemWriter(data),
                 planner=planner,
                 process_group=group,
                 no_dist=group is None,
             )
-    except BaseException:
-        shutil.rmtree(data, ignore_errors=True)
-        raise
-    _on_first_rank(lambda: _publish(data), group)
+    except dcp.CheckpointException as wrapper:  # which is not even an Exception
+        raise next(iter(wrapper.failures.values()))[0] from wrapper
+    finally:
+        torch.serialization.set_crc32_options(had_checksums)
 
 
-def _optimizer_state(optimizer: Optimizer, splits: dict[Tensor, Split]) -> dict[str, Any]:
-    saved = with_sharded_state(optimizer, optimizer.state_dict(), splits, Shard.of)
-    state = {
-        str(j): {
-            name: value.to_dense() if isinstance(value, Tensor) and value.is_sparse else value
-            for name, value in values.items()
-        }
-        for j, values in saved["state"].items()
+def _index_of(data: Path, layout: Layout) -> bytes:
+    """torch's index, for the folder above."""
+    index = pickle.loads((data / INDEX).read_bytes())
+    (data / INDEX).unlink()
+    index.storage_data = {
+        at: dataclasses.replace(place, relative_path=f"{data.name}/{place.relative_path}")
+        for at, place in index.storage_data.items()
     }
-    return {"state": state, "param_groups": (saved["param_groups"],)}
+    index.planner_data = {key: layout.paths.get(key, (key,)) for key in index.state_dict_metadata}
+    index.storage_meta = None  # which holds this machine's path
+    return sealed(index)
 
 
-def _publish(data: Path) -> None:
-    """Points the directory's metadata at `data`, and then deletes all other data."""
-    metadata = pickle.loads((data / ".metadata").read_bytes())
-    metadata.storage_data = {
-        index: dataclasses.replace(place, relative_path=f"{data.name}/{place.relative_path}")
-        for index, place in metadata.storage_data.items()
-    }
-    with open(data / ".metadata", "wb") as file:
-        pickle.dump(metadata, file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(data / ".metadata", data.parent / ".metadata")
-    for other in data.parent.iterdir():
-        if other != data and _DATA_FOLDER.fullmatch(other.name):
-            shutil.rmtree(other, ignore_errors=True)
-
-
-def _on_first_rank(function: Callable[[], Any], group: ProcessGroup | None) -> Any:
-    """Calls `function` once. Every rank waits for it, and gets its result or its OSError."""
-    if group is None:
-        return function()
-    outcome: list[Any] = [None]
-    if group.rank() == 0:
-        try:
-            outcome = [function()]
-        except OSError as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome, group=group, group_src=0)
-    if isinstance(outcome[0], OSError):
-        raise outcome[0]
-    return outcome[0]
+def _read_back(folder: Path, index: bytes, rank: int, ranks: int) -> None:
+    with Checkpoint(folder, index=index) as checkpoint:
+        if rank == 0:
+            checkpoint.check_layout()
+        checkpoint.check_files(checkpoint.file_names()[rank::ranks])
