@@ -16,10 +16,11 @@ from .head.shards._holders import mark_sharded
 from .loss._linear import sharded_linear
 from .loss._model_parallel import ModelParallelCrossEntropy
 from .loss._sharded import ShardedCrossEntropyLoss, class_range, sharded_cross_entropy
+from .storage._files import DamagedCheckpointError
 from .training._clipping import clip_grad_norm_
 from .training._ddp import exclude_from_ddp
 from .training._sparse_sgd import SparseSGD
-from .training._whole import whole_state_dict
+from .training._whole import local_state_dict, whole_state_dict
 from .training.capture._director import CaptureError, CaptureStats
 from .training.capture._interludes import uncaptured
 from .training.capture._module import capture_module
@@ -38,6 +39,7 @@ __all__ = [
     "CombinedMargin",
     "CosFace",
     "CosineClassifier",
+    "DamagedCheckpointError",
     "ModelParallelCrossEntropy",
     "ShardedClassifier",
     "ShardedCrossEntropyLoss",
@@ -54,6 +56,7 @@ __all__ = [
     "fused_layers",
     "load_checkpoint",
     "load_classes",
+    "local_state_dict",
     "mark_sharded",
     "recompute_statistics",
     "revert_sync_batchnorm",

@@ -10,7 +10,7 @@ from trainops_export.cli import app
 
 HERE = Path(__file__).parent
 # Each has its upgrade step in CHANGELOG.md.
-CHANGED = {}
+CHANGED = {"trainops.load_checkpoint": ["weights_only"]}
 
 
 def stored(name, release="v2"):

@@ -24,7 +24,7 @@ from tests.released.test_stored import (
     unpickle_safely,
 )
 from tests.trainops.loss.reference import own_classes
-from trainops_export import ExportError, load_model, load_report, verify
+from trainops_export import load_model, load_report, verify
 
 V2 = Path(__file__).parent / "v2"
 
@@ -83,6 +83,23 @@ def assert_resumed(model, optimizer):
     assert torch.equal(optimizer.state[weight]["exp_avg"], stored["exp_avg"][own_classes(8)])
 
 
+def _resumes():
+    model, optimizer = fresh()
+    assert trainops.load_checkpoint(V2 / "checkpoint", model, optimizer) == Path("runs/first")
+    assert_resumed(model, optimizer)
+    assert_close(
+        model["backbone"].counts, {"seen": {3: 5}, "sums": [torch.ones(2), torch.zeros(1)]}
+    )
+    with pytest.raises(ValueError, match="another kind of optimiser than Adamax"):
+        trainops.load_checkpoint(V2 / "checkpoint", model, torch.optim.Adamax(model.parameters()))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_extra_state(ranks):
+    _resumes()
+    ranks(3).run(_resumes)
+
+
 def _loads_its_own_file():
     (model, optimizer), rank = fresh(), dist.get_rank()
     own, other = (torch.load(V2 / f"rank{each}.pt") for each in (rank, 1 - rank))
@@ -92,6 +109,9 @@ def _loads_its_own_file():
     optimizer.load_state_dict(own["optimizer"])
     optimizer.step()  # with no gradient, it changes nothing
     assert_resumed(model, optimizer)
+    optimizer.load_state_dict(torch.load(V2 / "rank0.pt")["optimizer"])
+    with pytest.raises(RuntimeError, match="all ranks load one rank's file"):
+        optimizer.step()
 
     x, labels = torch.ones(2, models.FEATURES), torch.arange(2)
     assert_close(unpickle(f"head_rank{rank}", V2)(x, labels), model["head"](x, labels))
@@ -127,5 +147,4 @@ def test_a_file_with_a_condition_on_its_sizes():
     np.testing.assert_allclose(run_file(file, x)[0], x.double().mean(2), atol=1e-6)
     (condition,) = verify(models.Pads(), file, x).conditions
     assert condition.rule == "(((-1)*height) % 4) == 0"
-    with pytest.raises(ExportError, match=r"height\) % 4"):
-        verify(models.Pads(), file, x[:, :, :10])
+    assert not verify(models.Pads(), file, x[:, :, :10]).passed

@@ -44,9 +44,18 @@ class Batches:
     def join(self, own: Tensor, padding: int = 0) -> Tensor:
         if self.group is None:
             return own.contiguous()
-        if self.rows < self.slots:
-            own = F.pad(own, (0, 0) * (own.dim() - 1) + (0, self.slots - self.rows), value=padding)
-        return _groups.all_gather(own, self.group).flatten(0, 1)
+        return _groups.all_gather(self._padded(own, padding), self.group).flatten(0, 1)
+
+    def join_with(self, own: Tensor, padding: int, rider: Tensor) -> tuple[Tensor, Tensor]:
+        """`join`, and from the same exchange a row of `rider` for each rank."""
+        sent = torch.cat([rider, self._padded(own, padding).flatten()])
+        riders, rows = _groups.stack_ranks(sent, self.group).tensor_split([len(rider)], 1)
+        return rows.contiguous().view(self.ranks * self.slots, *own.shape[1:]), riders
+
+    def _padded(self, own: Tensor, padding: int) -> Tensor:
+        if self.rows == self.slots:
+            return own
+        return F.pad(own, (0, 0) * (own.dim() - 1) + (0, self.slots - self.rows), value=padding)
 
     def own_rows(self) -> slice:
         first = 0 if self.group is None else self.group.rank() * self.slots

@@ -21,7 +21,6 @@ from ..loss._sharded import (
 )
 from ..runtime import _groups
 from ..runtime import _torch_private as private
-from ..runtime._callers import callers
 from ..runtime._dtypes import wide
 from ..runtime._groups import position, stack_ranks
 from . import _checks, _norms
@@ -33,9 +32,10 @@ from ._initial import initialise
 from ._linear_loss import LinearLoss, Step, join_features
 from ._margins import AdaFace, CosineClassifier, Margin
 from ._sampling import sample_classes, take_rows
-from .shards._holders import HoldsClasses, show_shards, take_own_rows
-from .shards._split import Split
-from .shards._watch import keep_watching, watch
+from .shards._drift import blank_report, check_reports
+from .shards._holders import show_shards, take_own_rows
+from .shards._split import HoldsClasses, Split, Unpicklable
+from .shards._watch import watch, watch_later
 
 
 class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
@@ -68,6 +68,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     # Not a buffer, which DDP would broadcast in each step and from_pretrained would leave empty.
     class_weight: Tensor | None = None
     running_norm: Tensor  # AdaFace's mean and deviation
+    _report: Tensor | None = None  # this rank's, for the comparison of the ranks
 
     def __init__(
         self,
@@ -138,7 +139,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
             self.register_buffer("running_norm", like.new_tensor(_norms.FIRST))
         if weight is None:
             self.reset_parameters()
-        watch(self, self._split(), self._sharded_names())
+        watch(self)
 
     def reset_parameters(self) -> None:
         """Applies `init`. One `torch.manual_seed` gives one head, however it is split."""
@@ -185,8 +186,10 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         if len(self.classes) < self.num_classes:
             _refuse_ddp(id(self.weight))
         rows, dtype, batches = self._prepare(features)
-        if not torch.compiler.is_compiling():
-            keep_watching(self, self.weight, self._split, self._sharded_names)
+        if batches.ranks > 1 and not torch.compiler.is_compiling():
+            current = watch(self)
+            if self.training and not current.has_compared_weights:
+                current.compare_weights(self.weight)
         labels, label_weights = self._join_labels(features, target, target_weight, batches)
         columns = labels - self.classes.start
         weight: Tensor = self.weight
@@ -241,10 +244,20 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         self, features: Tensor, target: Tensor, weights: Tensor | None, batches: Batches
     ) -> tuple[Tensor, Tensor | None]:
         if weights is None:
-            return batches.join(as_labels(target, features, "features"), self.ignore_index), None
+            return self._join_with_report(as_labels(target, features, "features"), batches), None
         labels, weights = as_weighted_labels(target, weights, features, "features")
         weights = batches.join(weights.to(wide(self.weight.dtype))).T.contiguous()
-        return batches.join(labels, self.ignore_index).T.contiguous().view(-1), weights
+        return self._join_with_report(labels, batches).T.contiguous().view(-1), weights
+
+    def _join_with_report(self, labels: Tensor, batches: Batches) -> Tensor:
+        if batches.ranks == 1:
+            return batches.join(labels, self.ignore_index)
+        own = self._report
+        if own is None or own.device != labels.device:  # in a compiled call, until the next step
+            own = blank_report(labels.device)
+        labels, reports = batches.join_with(labels, self.ignore_index, own.view(torch.int64))
+        check_reports(reports.view(torch.float64), own)
+        return labels
 
     def _join_factor(
         self, factor: Tensor | float | None, features: Tensor, batches: Batches
@@ -367,7 +380,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
                 if len(parameter) != len(self.classes):
                     parameter.grad = None
                     parameter.data = self._split().own_rows(parameter.data).clone()
-            watch(self, self._split(), self._sharded_names())
+            watch(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """These two follow the weight, but not into a half type, where an average stalls."""
@@ -376,6 +389,8 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         for name, tensor in before.items():
             if tensor is not None and not tensor.is_meta and not self.weight.is_meta:
                 setattr(self, name, tensor.to(self.weight.device, wide(self.weight.dtype)))
+        if self._report is not None:
+            watch(self)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -387,9 +402,12 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        if any(name == "torch.serialization" for name, _ in callers()):  # a copy is no save
-            self._split().note_save(self.weight.device)
-        return super().__getstate__()
+        split = self._split()
+        return super().__getstate__() | {"_report": None if split.is_whole else Unpicklable(split)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_report": None})
+        watch_later(self, self._split())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

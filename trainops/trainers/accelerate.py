@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from ..head._classifier import heads_of
 from ..head.shards._holders import splits_of
+from ..head.shards._optimizer_state import as_own, parameters_of
 from ..head.shards._split import Split
 from ..training._clipping import clip_parameters
-from ..training._optimizers import parameters_of
-from ..training._whole import own_optimizer_state, whole_states
+from ..training._whole import whole_states
 from ._adopt import adopt
 
 __all__ = ["Accelerator"]
@@ -42,7 +42,7 @@ class Accelerator(accelerate.Accelerator):
         if plain not in self._stepping:
             self._stepping += (plain,)
             plain.register_load_state_dict_pre_hook(
-                lambda loading, saved: own_optimizer_state(loading, saved, self._splits())
+                lambda loading, saved: as_own(loading, saved, self._splits())
             )
         return super().prepare_optimizer(optimizer, *args, **kwargs)
 

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from ..batchnorm import convert_sync_batchnorm, revert_sync_batchnorm
 from ..head.shards._holders import splits_of
+from ..head.shards._optimizer_state import as_own, parameters_of
 from ..training._clipping import clip_parameters
-from ..training._optimizers import parameters_of
-from ..training._whole import own_optimizer_state, whole_states
+from ..training._whole import whole_states
 from ._adopt import adopt
 
 __all__ = ["ShardedHeadStrategy", "SyncBNPlugin"]
@@ -77,5 +77,5 @@ class ShardedHeadStrategy(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         splits = splits_of(self._module)
         pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
-        states = [own_optimizer_state(optimizer, saved, splits) for optimizer, saved in pairs]
+        states = [as_own(optimizer, saved, splits) for optimizer, saved in pairs]
         super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})

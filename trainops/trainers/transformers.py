@@ -3,7 +3,9 @@
 from typing import Any
 
 import transformers
+from torch import Tensor, nn
 
+from ..runtime._trees import map_leaves
 from ..training._whole import whole_states
 from ._adopt import adopt
 from .accelerate import Accelerator
@@ -11,8 +13,46 @@ from .accelerate import Accelerator
 __all__ = ["Trainer"]
 
 
+class _UseOfCount:
+    """True while the model may yet read the count, and after that if it has."""
+
+    _PASSING_ON = ("__get__", "to")
+
+    def __init__(self) -> None:
+        self.is_read = self.has_run = False
+
+    def __bool__(self) -> bool:
+        return self.is_read or not self.has_run
+
+    def end_forward(self, *_: Any) -> None:
+        self.has_run = True
+
+    def watched(self, count: Tensor) -> Tensor:
+        use = self
+
+        class Count(Tensor):
+            @classmethod
+            def __torch_function__(
+                cls, func: Any, _: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                plain = map_leaves(
+                    lambda _, x: count if type(x) is cls else x, (args, kwargs or {})
+                )
+                result = func(*plain[0], **plain[1])
+                if getattr(func, "__name__", "") not in use._PASSING_ON:
+                    use.is_read = True
+                elif isinstance(result, Tensor):
+                    return use.watched(result)
+                return result
+
+        return count.as_subclass(Count)
+
+
 class Trainer(transformers.Trainer):
-    """Leaves heads out of DDP, clips by the norm of all classes, and saves them all."""
+    """Takes the step of one process. It leaves heads out of DDP, and clips and saves them whole."""
+
+    model_accepts_loss_kwargs: Any
+    _has_seen_a_loss = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -25,6 +65,31 @@ class Trainer(transformers.Trainer):
                 "Trainer would scale a head's loss, which already covers all ranks. Return it "
                 "from the model's forward, and leave out compute_loss_func."
             )
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """Trainer takes any model with `**kwargs` to divide its loss by `num_items_in_batch`.
+
+        Most image models return a mean instead, so the first call sees whether the count is read.
+        """
+        is_open = self.model_accepts_loss_kwargs and not self._has_seen_a_loss
+        if not (is_open and isinstance(num_items_in_batch, Tensor)):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        self.model_accepts_loss_kwargs = use = _UseOfCount()
+        try:
+            with model.register_forward_hook(use.end_forward):
+                result = super().compute_loss(
+                    model, inputs, return_outputs, use.watched(num_items_in_batch)
+                )
+        finally:
+            self.model_accepts_loss_kwargs = bool(use)
+        self._has_seen_a_loss = True
+        return result
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

@@ -10,7 +10,7 @@ from torch.optim.sgd import sgd
 
 from ..loss._stages import has_short_cuts
 from ..runtime import _torch_private as private
-from ._optimizers import check_options
+from ._optimizers import check_kind
 
 
 class SparseSGD(torch.optim.Optimizer):
@@ -32,7 +32,7 @@ class SparseSGD(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_options(self, state_dict["param_groups"], state_dict["state"].values())
+        check_kind(self, state_dict)
         super().load_state_dict(state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

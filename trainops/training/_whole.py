@@ -1,4 +1,4 @@
-"""State dicts that hold all classes, for code that writes one file on one rank."""
+"""State dicts for a file: with all classes for one writer, or with a rank's own for each."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,20 +9,42 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..head.shards._holders import splits_of
+from ..head.shards._optimizer_state import note_places, with_rows
 from ..head.shards._shard import unwrap
 from ..head.shards._split import Split
+from ..head.shards._watch import splits_in
 from ..runtime import _torch_private as private
 from ..runtime._hosts import require_all_ranks
-from ._optimizers import with_sharded_state
 
 
-def whole_state_dict(model: nn.Module) -> dict[str, Any]:
-    """`model.state_dict()` with the classes of all ranks, joined on the CPU.
+def whole_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
+    """The state dict of a model or an optimiser with the classes of all ranks, joined on the CPU.
 
     Call it on every rank. Any rank can then save it, and any number of ranks load it.
     """
-    with whole_states([model], (), "whole_state_dict", keep=True):
+    is_model = isinstance(model, nn.Module)
+    owners: Any = ([model], []) if is_model else ([], [model])
+    with whole_states(owners[0], owners[1], "whole_state_dict", keep=True, weights=is_model):
         return model.state_dict()
+
+
+def local_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
+    """The state dict of a model or an optimiser with this rank's classes, for this rank's own file.
+
+    Every rank must save one. It says which classes it holds, so another rank refuses it.
+    """
+    state = model.state_dict()
+    if isinstance(model, nn.Module):
+        state.update({key: unwrap(value) for key, value in state.items()})
+        return state
+    splits = splits_in(model)
+    state = with_rows(model, state, splits, _plain, _plain)
+    note_places(model, state, splits)
+    return state
+
+
+def _plain(value: Tensor, _: Split) -> Tensor:
+    return value.detach()
 
 
 @contextmanager
@@ -36,6 +58,7 @@ def whole_states(
 ) -> Iterator[None]:
     """Every rank enters. Inside, `state_dict()` is whole on those that `keep`, with no exchange."""
     splits = splits_of(nn.ModuleList(models))
+    splits |= {p: split for each in optimizers for p, split in splits_in(each).items()}
 
     def gather(own: Tensor, split: Split) -> Tensor:
         if not split.is_shared():
@@ -48,7 +71,7 @@ def whole_states(
     for group in dict.fromkeys(split.group() for split in splits.values()):
         require_all_ranks(group, what)
     wholes = {t: gather(t.detach(), split) for t, split in splits.items() if weights}
-    states = [with_sharded_state(each, each.state_dict(), splits, gather) for each in optimizers]
+    states = [with_rows(each, each.state_dict(), splits, gather) for each in optimizers]
     with ExitStack() as hooks:
         if keep:
             for module in nn.ModuleList(models).modules():
@@ -70,14 +93,3 @@ def _showing(wholes: dict[str, Tensor]) -> Any:
                 state[prefix + name] = whole.clone() if id(whole) in shown else whole
 
     return hook
-
-
-def own_optimizer_state(
-    optimizer: Optimizer, saved: dict[str, Any], splits: dict[Tensor, Split]
-) -> dict[str, Any]:
-    """This rank's rows of a state dict that has all classes."""
-
-    def own(value: Tensor, split: Split) -> Tensor:
-        return value if len(value) == len(split.classes) else split.own_rows(value).clone()
-
-    return with_sharded_state(optimizer, saved, splits, own)

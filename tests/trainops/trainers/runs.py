@@ -22,8 +22,9 @@ import trainops
 import trainops.trainers.accelerate
 import trainops.trainers.lightning
 import trainops.trainers.transformers
+from tests import manual
 from tests.trainops.trainers.networks import NETWORKS, PICTURES, pictures
-from tests.trainops.trainers.task import BATCH, CLIP, Model, make_optimizer, samples
+from tests.trainops.trainers.task import BATCH, CLASSES, CLIP, Model, make_optimizer, samples
 
 MANUAL = Path(__file__).parents[3] / "docs" / "trainers.md"
 
@@ -52,6 +53,7 @@ class Module(pl.LightningModule):
 
 
 def lightning(model, folder, size, device, half, epochs, resume, strategy=None, clip=CLIP):
+    saves = strategy is None
     strategy = strategy or from_manual("ShardedHeadStrategy")()
     trainer = pl.Trainer(
         strategy=strategy,
@@ -63,7 +65,9 @@ def lightning(model, folder, size, device, half, epochs, resume, strategy=None, 
         gradient_clip_val=clip,
         accumulate_grad_batches=2,
         max_epochs=epochs,
-        callbacks=[pl.callbacks.ModelCheckpoint(folder, "last", enable_version_counter=False)],
+        callbacks=[pl.callbacks.ModelCheckpoint(folder, "last", enable_version_counter=False)]
+        * saves,
+        enable_checkpointing=saves,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -102,7 +106,7 @@ def hugging_face(model, folder, size, device, half, epochs, resume, kind=None):
         max_grad_norm=CLIP,
         num_train_epochs=epochs,
         lr_scheduler_type="constant",
-        save_strategy="epoch",
+        save_strategy="no" if kind else "epoch",
         report_to="none",
         disable_tqdm=True,
         **({half: True} if half else {}),
@@ -121,8 +125,8 @@ def train(trainer, folder, size, device, half, epochs, resume, model):
 
 def train_unaided(trainer, folder, size, *_):
     """With the trainer's own classes, after the one fix that DDP's error asks for."""
-    model, arguments = trainops.exclude_from_ddp(Model()), (folder, size, "cpu", None, 1, None)
-    with pytest.raises(RuntimeError, match="clip_grad_norm_ sees only this rank's classes"):
+    model, arguments = trainops.exclude_from_ddp(Model()), (folder, size, "cpu", None, 2, None)
+    with pytest.raises(RuntimeError, match=r"Use trainops\.clip_grad_norm_"):
         if trainer == "lightning":
             lightning(model, *arguments, strategy="ddp")
         elif trainer == "accelerate":
@@ -130,7 +134,7 @@ def train_unaided(trainer, folder, size, *_):
         else:
             hugging_face(model, *arguments, kind=transformers.Trainer)
     if dist.get_rank() == 0 and trainer != "hugging_face":
-        with pytest.raises(RuntimeError, match="writes on one rank"):
+        with pytest.raises(RuntimeError, match="the others would be in no file"):
             if trainer == "lightning":
                 pl.plugins.TorchCheckpointIO().save_checkpoint(model.state_dict(), folder / "a")
             else:
@@ -138,7 +142,7 @@ def train_unaided(trainer, folder, size, *_):
     dist.barrier()
 
 
-def recipe(trainer, folder, size, device, _):
+def recipe(trainer, folder, size, device, edition, _):
     """The manual's, as torchrun would start it."""
     os.environ.update(
         LOCAL_RANK=os.environ["RANK"],
@@ -166,17 +170,53 @@ def recipe(trainer, folder, size, device, _):
             learning_rate=0.1,
             lr_scheduler_type="constant",
             max_grad_norm=0,
-            average_tokens_across_devices=False,  # it would multiply this model's loss by the ranks
             save_strategy="no",
             report_to="none",
         )
     torch.manual_seed(0)
-    exec(
-        re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[[*NETWORKS].index(trainer)],
-        names,
-    )
+    exec(manual.examples("docs/trainers.md", edition, "python")[[*NETWORKS].index(trainer)], names)
     if dist.get_rank() == 0:
         assert names["report"].parity.passed and not names["report"].folding.kept
+
+
+class Counted(torch.nn.Linear):
+    """Divides by the count of all ranks and batches, as language models do, or takes a mean."""
+
+    def __init__(self, divides):
+        super().__init__(5, CLASSES)
+        self.divides = divides
+
+    def forward(self, x, labels, **others):
+        losses = torch.nn.functional.cross_entropy(super().forward(x), labels, reduction="none")
+        count = others["num_items_in_batch"].to(x.device) if self.divides else len(losses)
+        return {"loss": losses.sum() / count}
+
+
+def default_scaling(_, folder, size, *__):
+    """Its step is the mean's over both ranks and two batches, of which some labels are ignored."""
+    for divides in False, True:
+        model, data = Counted(divides), samples()
+        for sample in data[:7] * divides:
+            sample["labels"] = torch.tensor(-100)
+        weight, bias = (p.detach().double().requires_grad_() for p in model.parameters())
+        batch = default_collate(data)
+        logits = batch["x"].double() @ weight.T + bias
+        torch.nn.functional.cross_entropy(logits, batch["labels"]).backward()
+        arguments = transformers.TrainingArguments(
+            output_dir=folder,
+            use_cpu=True,
+            ddp_backend="gloo",
+            per_device_train_batch_size=BATCH // size,
+            gradient_accumulation_steps=2,
+            optim="sgd",
+            learning_rate=1.0,
+            max_grad_norm=0,
+            max_steps=1,
+            save_strategy="no",
+            report_to="none",
+        )
+        from_manual("Trainer")(model, arguments, train_dataset=data).train()
+        torch.testing.assert_close(model.weight, (weight - weight.grad).float())
 
 
 def _rank(rank, store, function, trainer, folder, size, device, *arguments):
@@ -192,7 +232,8 @@ def _rank(rank, store, function, trainer, folder, size, device, *arguments):
         OMP_NUM_THREADS="1",
     )
     torch.set_num_threads(1)
-    torch.manual_seed(1 if arguments and arguments[-1] else 0)  # a resumed run starts elsewhere
+    is_resumed = function == "train" and arguments[-1]
+    torch.manual_seed(1 if is_resumed else 0)  # it starts elsewhere
     model = Model()  # before the process group, as a script makes it
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", world_size=size, rank=rank)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
+from tests import manual
 from tests.trainops.loss.reference import relative_error
 from tests.trainops.trainers.networks import NETWORKS, pictures
 from tests.trainops.trainers.task import CLIP, Model, make_backbone, make_optimizer, samples
@@ -88,11 +89,27 @@ def test_without_the_integration_it_stops_by_name(launch, trainer, tmp_path):
     launch("train_unaided", trainer, tmp_path, 2, "cpu")
 
 
+def test_hugging_faces_default_scaling_gives_one_processs_step(launch, tmp_path):
+    launch("default_scaling", "hugging_face", tmp_path, 2, "cpu")
+
+
+@pytest.mark.parametrize("trainer", NETWORKS)
+def test_the_releases_recipe_still_runs(launch, trainer, tmp_path):
+    present, released = (
+        manual.examples("docs/trainers.md", edition, "python")[[*NETWORKS].index(trainer)]
+        for edition in ("present", "released")
+    )
+    if released == present:
+        pytest.skip("it is today's")
+    launch("recipe", trainer, tmp_path, 2, "cpu", "released")
+    assert (tmp_path / "model.onnx").exists()
+
+
 @pytest.mark.parametrize("trainer", NETWORKS)
 def test_a_syncbn_recipe_exports_what_one_process_trains(launch, trainer, tmp_path):
     import onnxruntime
 
-    launch("recipe", trainer, tmp_path, 2, "cpu")
+    launch("recipe", trainer, tmp_path, 2, "cpu", "present")
     model, batch = NETWORKS[trainer]().double(), default_collate(pictures())
     optimizer, x = torch.optim.SGD(model.parameters(), 0.1), batch["pixel_values"]
 

@@ -10,20 +10,10 @@ from torch.distributed import ProcessGroup
 from ...loss._sharded import class_range
 from ...runtime._groups import GroupHandle, position
 from ._shard import Shard, unwrap
-from ._split import Split
-from ._watch import watch
+from ._split import MARK, HoldsClasses, Split, holder_of
+from ._watch import watch, watch_copy
 
 _Module = TypeVar("_Module", bound=nn.Module)
-_MARK = "_trainops_mark"
-
-
-class HoldsClasses:
-    def _split(self) -> Split:
-        raise NotImplementedError
-
-    def _sharded_names(self) -> tuple[str, ...]:
-        """The module's own tensors that have a row for each of this rank's classes."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -36,6 +26,13 @@ class _Mark(HoldsClasses):
 
     def _sharded_names(self) -> tuple[str, ...]:
         return self.names
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Mark":
+        watch_copy(self, memo)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return super().__reduce_ex__(protocol) if self.split.is_whole else self.split.refuse_save()
 
 
 def mark_sharded(
@@ -52,7 +49,7 @@ def mark_sharded(
     Args:
         names: of the module's own parameters or buffers. By default, all its own parameters.
     """
-    if _holder(module) is not None:
+    if holder_of(module) is not None:
         raise ValueError(f"this {type(module).__name__} is already known to be sharded.")
     if names is None:
         names = [name for name, _ in module.named_parameters(recurse=False)]
@@ -72,10 +69,10 @@ def mark_sharded(
 
 
 def add_mark(module: nn.Module, split: Split, names: tuple[str, ...]) -> None:
-    setattr(module, _MARK, _Mark(split, names))
+    setattr(module, MARK, _Mark(split, names))
     module.register_state_dict_post_hook(show_shards)
     module.register_load_state_dict_pre_hook(take_own_rows)
-    watch(module, split, names)
+    watch(module)
 
 
 def mark_tied_modules(model: nn.Module) -> None:
@@ -83,12 +80,8 @@ def mark_tied_modules(model: nn.Module) -> None:
     splits = splits_of(model)
     for module in model.modules():
         tied = {n: splits[p] for n, p in module.named_parameters(recurse=False) if p in splits}
-        if tied and _holder(module) is None:
+        if tied and holder_of(module) is None:
             add_mark(module, next(iter(tied.values())), tuple(tied))
-
-
-def _holder(module: nn.Module) -> HoldsClasses | None:
-    return module if isinstance(module, HoldsClasses) else vars(module).get(_MARK)
 
 
 def splits_of(model: nn.Module) -> dict[Tensor, Split]:
@@ -96,7 +89,7 @@ def splits_of(model: nn.Module) -> dict[Tensor, Split]:
     return {
         getattr(module, name): split
         for module in model.modules()
-        if (holder := _holder(module)) is not None
+        if (holder := holder_of(module)) is not None
         for split in [holder._split()]
         for name in holder._sharded_names()
     }
@@ -109,20 +102,16 @@ def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _entries(module: nn.Module, state: dict[str, Any], prefix: str) -> tuple[Split, list[str]]:
-    holder = _holder(module)
+    holder = holder_of(module)
     assert holder is not None
     return holder._split(), [prefix + n for n in holder._sharded_names() if prefix + n in state]
-
-
-def _extent(split: Split) -> tuple[int, int, int]:
-    return split.classes.start, split.classes.stop, split.num_classes
 
 
 def show_shards(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
 ) -> None:
     split, keys = _entries(module, state, prefix)
-    metadata["classes"] = _extent(split)
+    metadata["classes"] = split.extent()
     for key in keys:
         if not isinstance(state[key], nn.Parameter):  # as under keep_vars
             state[key] = Shard.of(state[key], split)
@@ -137,14 +126,10 @@ def take_own_rows(
         value = state[key]
         state[key] = rows = unwrap(value)
         if isinstance(value, Shard):
-            saved = _extent(value.place)
+            saved = value.place.extent()
         else:
-            saved = tuple(metadata.get("classes", _extent(split)))
+            saved = tuple(metadata.get("classes", split.extent()))
         if saved[2] == split.num_classes == len(rows):
             state[key] = split.own_rows(rows)
-        elif saved != _extent(split):
-            raise ValueError(
-                f"{key} holds classes {range(*saved[:2])} of {saved[2]}, but this rank needs "
-                f"{split.classes} of {split.num_classes}. A state dict has one rank's classes: "
-                "use trainops.save_checkpoint and load_checkpoint to move between ranks."
-            )
+        else:
+            split.require(saved, key)

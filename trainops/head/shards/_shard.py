@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import _torch_private as private
-from ...runtime._callers import callers
 from ...runtime._torch_private import pytree
-from ._lone_saves import FIX
 from ._split import Split
 
 _aten = torch.ops.aten
@@ -30,8 +28,8 @@ class Shard(Tensor):
     """A tensor with a row for each class, of which this rank holds only `rows`.
 
     Like a DTensor, which cannot express `class_range`'s split, it has the whole tensor's shape,
-    and so do its copies. Picking rows by number is refused, since it would mean other classes on
-    each rank. Every other operation, and pickling, sees the plain rows.
+    and so do its copies and its elementwise results. Picking rows by number is refused, since it
+    would mean other classes on each rank, and so is saving. Any other operation sees the rows.
     """
 
     rows: Tensor
@@ -62,7 +60,11 @@ class Shard(Tensor):
             if op is _aten.copy_.default and unwrap(args[1]).shape == first.shape:
                 args = (first, first.place.own_rows(args[1]), *args[2:])
         result = op(*pytree.tree_map(unwrap, args), **kwargs)
-        return first._like(result) if op.name() in _COPIES else result
+        if op.name() in _COPIES:
+            return first._like(result)
+        shards = [value for value in args if isinstance(value, Shard)]
+        is_like = shards and _is_elementwise(op, args, result, shards[0])
+        return shards[0]._like(result) if is_like else result
 
     def _like(self, rows: Tensor) -> Tensor:
         return Shard.of(rows, self.place)
@@ -93,9 +95,8 @@ class Shard(Tensor):
     def __deepcopy__(self, _: Any) -> Tensor:
         return self._like(self.rows.clone())
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        self.place.note_save(self.device)
-        return self.rows.__reduce_ex__(protocol)
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        self.place.refuse_save()
 
     # safetensors asks these. It takes a tensor without storage for one that shares none.
     def untyped_storage(self) -> NoReturn:
@@ -103,15 +104,26 @@ class Shard(Tensor):
 
     storage = untyped_storage
 
-    def data_ptr(self) -> int:
-        if any(name.startswith("safetensors") for name, _ in callers()):
-            raise RuntimeError(
-                f"this rank holds only classes {self.place.classes} of {len(self)}. {FIX}"
-            )
-        return 0  # by which torch knows a tensor without memory of its own
+    def is_contiguous(self, *_: Any, **__: Any) -> NoReturn:  # and this just before it writes
+        self.place.refuse_save()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Shard({self.rows}, from class {self.place.classes.start} of {len(self)})"
+
+
+def _is_elementwise(op: Any, args: Any, result: Any, shard: Shard) -> bool:
+    """As in a moving average of state dicts, which must no more be saved than they."""
+    return (
+        torch.Tag.pointwise in op.tags
+        and isinstance(result, Tensor)
+        and result.is_floating_point()
+        and result.shape == shard.rows.shape
+        and not any(result is unwrap(value) or _is_tracked(value) for value in args)
+    )
+
+
+def _is_tracked(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
 def _picks_rows(op: Any, arguments: dict[str, Any]) -> bool:

@@ -1,135 +1,155 @@
-"""Watches the first step for code that takes a rank's rows to be the same on every rank.
-
-Until an optimiser has stepped on it, a sharded parameter's gradient is a tensor subclass that
-sees who scales it. After that, all that remains is a look-up or two in each step.
-"""
+"""The live modules that hold classes, and the hooks by which their gradients and steps are seen."""
 
 import functools
 import math
-import warnings
-from collections.abc import Callable
+import os
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from ...runtime import _torch_private as private
-from ...runtime._callers import callers
+from ...runtime._dtypes import wide
 from ...runtime._groups import stack_ranks
-from . import _lone_saves
-from ._split import Split
+from ...runtime._trees import map_leaves
+from . import _drift, _first_step
+from ._optimizer_state import as_own, check_places, own_rows, parameters_of, with_rows
+from ._shard import Shard
+from ._split import HoldsClasses, Split, holder_of, keep_from_pickles
 
-_CLIP_FIX = "Use trainops.clip_grad_norm_(model, max_norm), or train through trainops.trainers."
-_SCALINGS = {"mul_", "__imul__", "_foreach_mul_"}
-_DENSE_ONLY = (
-    *(optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
-    *(optim.Adadelta, optim.Adafactor, optim.ASGD),
-)
-# By name, since most come from other libraries. Each mixes the rows of a parameter.
-_NOT_ELEMENTWISE = ("adafactor", "lamb", "lars", "muon", "shampoo", "soap", "novograd")
+_STEPS_A_REPORT = 4  # each reads all replicas once
 
 
-@dataclass
-class _Watch:
-    split: Split
-    names: tuple[str, ...]
-    first_id: int  # tells when the module has been given another parameter
-    hooks: list[Any] = field(default_factory=list)
-    compared: bool = False
+class Watch:
+    """Of one module's sharded tensors, for as long as they are the same objects on one device."""
+
+    def __init__(self, holder: HoldsClasses, tensors: list[Tensor], is_head: bool) -> None:
+        self.split, self.is_head, self.identity = holder._split(), is_head, _identity(tensors)
+        self.has_compared_weights = False
+        first = tensors[0]
+        with torch.inference_mode(False):
+            self.report = _drift.blank_report(first.device)
+            self.sample = first.new_zeros(_drift.SAMPLED_ROWS, dtype=wide(first.dtype))
+        self._hooks = []
+        for tensor in tensors:
+            keep_from_pickles(tensor, self.split)
+            if self.split.is_shared() and tensor.is_leaf and tensor.is_floating_point():
+                hook = functools.partial(self._after_backward, tensor is first)
+                self._hooks.append(_hook_even_if_frozen(tensor, hook))
+
+    def release(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def compare_weights(self, rows: Tensor) -> None:
+        if rows.requires_grad and not _is_capturing(rows):
+            _first_step.refuse_copied_weights(rows, self.split)
+            self.has_compared_weights = True
+
+    @torch.no_grad()
+    def _after_backward(self, is_first: bool, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is None:
+            return
+        if is_first:
+            _drift.sample_rows(gradient, self.sample)
+        if self.is_head or _is_in_a_head(parameter):
+            return
+        # No exchange of a head's carries the report, nor tells a gradient scaler of an overflow.
+        values = _drift.values_of(gradient)
+        overflow = values.sum(dtype=wide(values.dtype)).isfinite().logical_not()
+        found = stack_ranks(torch.cat([self.report, overflow[None]]), self.split.group())
+        values[:1].masked_fill_(found[:, -1].any(), math.nan)
+        _drift.check_reports(found[:, :-1], self.report)
 
 
-_watches: WeakKeyDictionary[nn.Module, _Watch] = WeakKeyDictionary()
-_checked: WeakSet[Optimizer] = WeakSet()
-# The optimisers that hold a sharded parameter, and whether their first step is still to end.
-_stepping: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+# A copy has None until its tensors are there and it is first used.
+_watches: WeakKeyDictionary[nn.Module, Watch | None] = WeakKeyDictionary()
 
 
-def watch(module: nn.Module, split: Split, names: tuple[str, ...]) -> None:
-    if (old := _watches.get(module)) is not None:
-        _release(old)
-    tensors = [getattr(module, name) for name in names]
-    _watches[module] = new = _Watch(split, names, id(tensors[0]))
-    if split.is_shared() or getattr(module, "sparse_grad", False):
+def watch_later(module: nn.Module, split: Split) -> None:
+    _watches.setdefault(module, None)
+    if not split.is_whole or getattr(module, "sparse_grad", False):
         _hook_optimizers()
-    if split.is_shared():
-        trained = (tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf)
-        new.hooks = [tensor.register_post_accumulate_grad_hook(_disguise) for tensor in trained]
 
 
-def keep_watching(
-    module: nn.Module,
-    first: Tensor,
-    split: Callable[[], Split],
-    names: Callable[[], tuple[str, ...]],
-) -> None:
-    """For a forward pass: starts on a copy of a module, and on parameters that are new."""
-    current = _watches.get(module)
-    if current is None or current.first_id != id(first):
-        watch(module, split(), names())
-    if not (current := _watches[module]).compared and module.training:
-        _compare_shards(current, first)
+def watch_copy(holder: HoldsClasses, memo: dict[int, Any]) -> None:
+    """During a deepcopy, of the module that has this mark."""
+    for module in list(_watches):
+        if holder_of(module) is holder and id(module) in memo:
+            watch_later(memo[id(module)], holder._split())
 
 
-def watched_parameters() -> dict[Tensor, tuple[nn.Module, _Watch]]:
-    """Of every live module that holds classes, in whichever model."""
-    return {
-        getattr(module, name): (module, each)
-        for module, each in list(_watches.items())
-        for name in each.names
-    }
+def watch(module: nn.Module) -> Watch:
+    """Starts anew where the module has been split, moved, or given other tensors."""
+    holder, current = holder_of(module), _watches.get(module)
+    assert holder is not None
+    tensors = [getattr(module, name) for name in holder._sharded_names()]
+    if current is None or current.identity != _identity(tensors):
+        if current is not None:
+            current.release()
+        _watches[module] = current = Watch(holder, tensors, is_head=holder is module)
+        if current.is_head:
+            module._report = current.report  # where the compiler sees it
+        if current.split.is_shared() or getattr(module, "sparse_grad", False):
+            _hook_optimizers()
+    return current
 
 
-def _release(each: _Watch) -> None:
-    while each.hooks:
-        each.hooks.pop().remove()
+def sharded_parameters(among: list[Tensor]) -> dict[Tensor, list[tuple[nn.Module, Watch]]]:
+    """Those that a live module holds as its classes, in whichever model, in the given order."""
+    holders: dict[Tensor, list[nn.Module]] = {}
+    for module in list(_watches):
+        if (holder := holder_of(module)) is not None:
+            for name in holder._sharded_names():
+                holders.setdefault(getattr(module, name), []).append(module)
+    return {p: [(module, watch(module)) for module in holders[p]] for p in among if p in holders}
+
+
+def splits_in(optimizer: Optimizer) -> dict[Tensor, Split]:
+    found = sharded_parameters(parameters_of(optimizer))
+    return {parameter: holders[0][1].split for parameter, holders in found.items()}
+
+
+def _identity(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
+    return [(id(tensor), tensor.shape, tensor.device, tensor.dtype) for tensor in tensors]
+
+
+def _is_in_a_head(parameter: Tensor) -> bool:
+    heads = (each for each in list(_watches.values()) if each is not None and each.is_head)
+    return any(id(parameter) == entry[0] for head in heads for entry in head.identity)
+
+
+def _hook_even_if_frozen(tensor: Tensor, hook: Any) -> Any:
+    trains = tensor.requires_grad
+    with torch.inference_mode(tensor.is_inference()):
+        handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
+        tensor.requires_grad_(trains)
+    return handle
 
 
 def _is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-class _WatchedGradient(Tensor):
-    factor: Tensor | float = 1.0  # the last that it was scaled by
+@dataclass
+class _Training:
+    """What is known of an optimiser."""
 
-    @classmethod
-    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        with private.plain_tensor_functions():
-            if name in ("__deepcopy__", "__reduce_ex__"):
-                args = (args[0].detach(), *args[1:])
-            elif name in _SCALINGS and len(args) > 1:
-                _note_scaling(*args[:2])
-            return func(*args, **(kwargs or {}))
+    groups: int = 0  # how many it had when it was checked
+    steps: int = 0
+    has_hooks: bool = False
+    modules: list[tuple[nn.Module, Tensor]] = field(default_factory=list)  # with a sharded tensor
+    under_ddp: dict[Split, tuple[set[Tensor], set[Tensor]]] = field(default_factory=dict)
+    due: list[tuple[nn.Module, Watch, Tensor]] = field(default_factory=list)  # with a factor
 
 
-def _disguise(parameter: Tensor) -> None:
-    gradient = parameter.grad
-    if type(gradient) is Tensor and not gradient.is_sparse and not _is_capturing(gradient):
-        parameter.grad = gradient.as_subclass(_WatchedGradient)
-
-
-def _note_scaling(scaled: Any, factor: Any) -> None:
-    # By the caller and not the factor, which is 1 on all ranks until the norm first grows large.
-    for module, frame in callers():
-        library = module.partition(".")[0]
-        is_clipping = frame.f_code.co_name == "clip_grad_norm_"
-        is_foreign = library in ("torch", "accelerate")
-        if is_clipping and is_foreign and frame.f_locals.get("max_norm") != math.inf:
-            raise RuntimeError(
-                f"{library}'s clip_grad_norm_ sees only this rank's classes, so each rank would "
-                f"clip by another factor. {_CLIP_FIX}"
-            )
-    if isinstance(factor, float) or (isinstance(factor, Tensor) and factor.numel() == 1):
-        for gradient in [scaled] if isinstance(scaled, Tensor) else scaled:
-            if isinstance(gradient, _WatchedGradient):
-                gradient.factor = factor
+_trainings: WeakKeyDictionary[Optimizer, _Training] = WeakKeyDictionary()
 
 
 @functools.cache
@@ -138,98 +158,88 @@ def _hook_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _held_by(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any], nn.Module, _Watch]]:
-    watched = watched_parameters()
-    groups = optimizer.param_groups
-    return [(p, group, *watched[p]) for group in groups for p in group["params"] if p in watched]
-
-
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if optimizer in _checked:
-        return
-    for parameter, group, module, each in _held_by(optimizer):
-        gradient = parameter.grad  # None if a closure is still to make it
-        expects_sparse = getattr(module, "sparse_grad", False) and parameter.requires_grad
-        if expects_sparse if gradient is None else gradient.is_sparse:
-            _refuse_dense_only(optimizer, group)
-        if each.split.is_shared():
-            _refuse_mixing(optimizer)
-            _stepping[optimizer] = True
-            if not each.compared:
-                _compare_shards(each, parameter)
-    _checked.add(optimizer)
+    if (training := _trainings.get(optimizer)) is None:
+        training = _trainings[optimizer] = _Training()
+    if training.groups != len(optimizer.param_groups):
+        _begin(optimizer, training)
+    training.due = []
+    for module, parameter in training.modules:
+        if training.steps % _STEPS_A_REPORT == 0 or _is_capturing(parameter):
+            with torch.no_grad():
+                each = watch(module)
+                is_sampled = id(parameter) == each.identity[0][0]
+                factor = _drift.common_factor(each.sample, parameter.grad if is_sampled else None)
+            training.due.append((module, each, factor))
+    training.steps += 1
 
 
 @torch.compiler.disable
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if (is_first := _stepping.get(optimizer)) is None:
-        return
-    if is_first:
-        _end_watch(optimizer)
-    _lone_saves.refuse_unanswered_saves()
-
-
-def _end_watch(optimizer: Optimizer) -> None:
-    held = [entry for entry in _held_by(optimizer) if not _is_capturing(entry[0])]
-    # A step that only makes the optimiser's state, or that precedes backward, does not count.
-    _stepping[optimizer] = any(each.hooks and p.requires_grad for p, _, _, each in held)
-    for parameter, _, _, each in held:
-        gradient = parameter.grad
-        if gradient is not None and (gradient.is_sparse or type(gradient) is _WatchedGradient):
-            _release(each)
-        if isinstance(gradient, _WatchedGradient):
-            parameter.grad = gradient.detach()
-            _compare_factors(torch.as_tensor(gradient.factor), parameter, each.split)
-
-
-def _compare_factors(factor: Tensor, parameter: Tensor, split: Split) -> None:
-    own = factor.detach().reshape(()).to(parameter.device, torch.float32)
-    factors = stack_ranks(own, split.group())
-    if not torch.allclose(factors, factors[0], rtol=1e-4, atol=0, equal_nan=True):
-        raise RuntimeError(
-            f"the ranks scaled their classes' gradients by different factors, {factors.tolist()}, "
-            f"as clipping by one rank's norm does. {_CLIP_FIX}"
-        )
-
-
-def _refuse_dense_only(optimizer: Optimizer, group: dict[str, Any]) -> None:
-    is_limited = isinstance(optimizer, optim.SGD | optim.Adagrad)
-    option = next((name for name in ("weight_decay", "fused") if group.get(name)), None)
-    if isinstance(optimizer, _DENSE_ONLY) or (is_limited and option):
-        raise RuntimeError(
-            f"{type(optimizer).__name__}{f' with {option}' if is_limited else ''} cannot use the "
-            "gradient of a head with sparse_grad=True. Give the head trainops.SparseSGD or "
-            "torch.optim.SparseAdam, or leave out sparse_grad."
-        )
-
-
-def _refuse_mixing(optimizer: Optimizer) -> None:
-    name = type(optimizer).__name__
-    fix = "Give the head an elementwise optimiser of its own, such as SGD or Adam."
-    if hasattr(optimizer, "consolidate_state_dict"):
-        raise RuntimeError(f"{name} would copy one rank's classes over those of the others. {fix}")
-    if isinstance(optimizer, optim.LBFGS):
-        raise RuntimeError(f"{name} would take another step on each rank. {fix}")
-    if any(kind in name.lower() for kind in _NOT_ELEMENTWISE):
-        warnings.warn(
-            f"{name} sees only this rank's classes, so its step is not that of one process. {fix}",
-            stacklevel=2,
-        )
-
-
 @torch.no_grad()
-def _compare_shards(each: _Watch, rows: Tensor) -> None:
-    if _is_capturing(rows):
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if (training := _trainings.get(optimizer)) is None:
         return
-    each.compared = True
-    if (group := each.split.group()) is None or not 1 < group.size() <= each.split.num_classes:
-        return
-    first_rows = stack_ranks(rows[0].flatten(), group)
-    is_constant = (first_rows[0] == first_rows[0, 0]).all()
-    if not is_constant and (first_rows == first_rows[0]).all():
-        warnings.warn(
-            "every rank's classes start with the same weights, as after nn.init under one seed, "
-            "or after DDP copied them. Give the head an init=, and keep it out of DDP.",
-            stacklevel=2,
-        )
+    for module, each, factor in training.due:
+        equal, others = training.under_ddp[each.split]
+        candidates = list(equal.union(parameters_of(optimizer)) - others)
+        sharded = sharded_parameters(candidates)
+        replicas = [p for p in candidates if p not in sharded and _drift.may_be_replica(p)]
+        if os.environ.get("TRAINOPS_CHECK_REPLICAS") == "0":
+            replicas = []
+        elif each.is_head and module.class_weight is not None:
+            replicas.append(module.class_weight)  # type: ignore[arg-type]
+        exact, rounded = ([p for p in replicas if (p in equal) == is_in] for is_in in (True, False))
+        _drift.write_report(each.report, exact, rounded, factor)
+
+
+def _begin(optimizer: Optimizer, training: _Training) -> None:
+    """Before its first step, and the first after it has loaded a state or got another group."""
+    sharded, splits = sharded_parameters(parameters_of(optimizer)), splits_in(optimizer)
+    modules: dict[nn.Module, Tensor] = {}
+    for group in optimizer.param_groups if sharded else ():
+        check_places(group, group, splits)
+        for parameter in (parameter for parameter in group["params"] if parameter in sharded):
+            gradient = parameter.grad  # None if a closure is still to make it
+            samples = any(getattr(m, "sparse_grad", False) for m, _ in sharded[parameter])
+            if samples and parameter.requires_grad if gradient is None else gradient.is_sparse:
+                _first_step.refuse_dense_only(optimizer, group)
+            if splits[parameter].is_shared() and not _is_capturing(parameter):
+                _check(optimizer, group, parameter, sharded[parameter][0][1])
+            if splits[parameter].is_shared():
+                modules = {module: parameter for module, _ in sharded[parameter]} | modules
+    for split in {splits[parameter] for parameter in modules.values()}:
+        training.under_ddp[split] = _drift.under_ddp(split.group())  # type: ignore[arg-type]
+    if modules and not training.has_hooks:
+        optimizer.register_state_dict_post_hook(_show_shards, prepend=True)
+        optimizer.register_load_state_dict_pre_hook(_take_own_rows)
+        training.has_hooks = True
+    training.modules = list(modules.items())
+    training.groups, training.steps = len(optimizer.param_groups), 0
+
+
+def _check(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, each: Watch) -> None:
+    _first_step.refuse_mixing(optimizer, group, parameter)
+    each.compare_weights(parameter)
+
+    def own(_: Any, value: Any) -> Any:
+        rows = own_rows(value, each.split) if isinstance(value, Tensor) else None
+        return value if rows is None else rows
+
+    # A state that was loaded before the hooks were there may have all classes.
+    if parameter in optimizer.state:
+        optimizer.state[parameter] = map_leaves(own, optimizer.state[parameter])
+    _first_step.refuse_copied_state(optimizer.state.get(parameter), parameter, each.split)
+
+
+def _show_shards(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    def unpicklable(value: Tensor, split: Split) -> Tensor:
+        return keep_from_pickles(value.detach(), split)
+
+    return with_rows(optimizer, saved, splits_in(optimizer), Shard.of, unpicklable)
+
+
+def _take_own_rows(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    own = as_own(optimizer, saved, splits_in(optimizer))
+    _trainings[optimizer].groups = 0
+    return own

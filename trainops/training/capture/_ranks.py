@@ -26,12 +26,21 @@ class Ranks:
         self._gloo: Any = dist.ProcessGroupGloo(
             store, self._rank, self._size, timedelta(seconds=seconds)
         )
+        self._used, self._device = [weakref.ref(each) for each in used], device
         self._pending: deque[torch.cuda.Event] = deque()
         self._since = time.monotonic()
         self._is_watched = watch(used, device, self._waited, "a replayed graph")
 
     def gather(self, own: int) -> dict[int, int]:
         """Each rank's number, in log2(ranks) rounds. gloo's own all-gather takes one a rank."""
+        groups = (group for reference in self._used if (group := reference()) is not None)
+        if any(
+            private.has_failed(group, self._device) for group in filter(private.is_alive, groups)
+        ):
+            raise RuntimeError(
+                "a process group of this captured call has failed: a collective timed out, or a "
+                "rank died. Make a new group, or restart from a checkpoint."
+            )
         numbers, held = torch.full((self._size,), own, device="cpu"), 1
         try:
             while held < self._size:

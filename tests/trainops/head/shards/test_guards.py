@@ -1,11 +1,8 @@
 """Code that takes a rank's rows for the whole is stopped by name."""
 
-import copy
-import io
 import warnings
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -16,7 +13,6 @@ import trainops
 from tests.trainops.loss.reference import own_classes
 from tests.trainops.training.test_sharded_steps import Model
 from trainops import ShardedClassifier, SparseSGD
-from trainops.head.shards import _lone_saves
 from trainops.runtime import _hosts
 
 pytestmark = pytest.mark.slow
@@ -25,35 +21,6 @@ pytestmark = pytest.mark.slow
 def backward(model, device="cpu"):
     model(torch.randn(4, 5, device=device), torch.arange(4, device=device)).backward()
     return model
-
-
-def foreign_clipping(device):
-    for model in Model().to(device), copy.deepcopy(Model().to(device)):
-        backward(model, device)
-        nn.utils.clip_grad_norm_(model.backbone.parameters(), 1.0)  # as insightface does
-        nn.utils.clip_grad_value_(model.parameters(), 1.0)
-        nn.utils.clip_grad_norm_(model.parameters(), float("inf"))  # to log the norm
-        with pytest.raises(RuntimeError, match=r"Use trainops\.clip_grad_norm_"):
-            nn.utils.clip_grad_norm_(model.parameters(), 1e9)  # before it first has an effect
-
-    model = backward(Model().to(device), device)
-    model.head.weight.grad.mul_(1 / model.head.weight.grad.norm())
-    with pytest.raises(RuntimeError, match="different factors"):
-        torch.optim.SGD(model.parameters()).step()
-
-    model = backward(Model(bias=True).to(device), device)
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    trainops.clip_grad_norm_(model, 0.01)
-    assert type(copy.deepcopy(model.head.weight.grad)) is torch.Tensor
-    optimizer.step()
-    for _ in range(2):  # nothing of the watch is left
-        assert {type(p.grad) for p in model.parameters()} == {torch.Tensor}
-        optimizer.zero_grad()
-        backward(model, device)
-
-
-def test_clipping_by_one_ranks_norm(ranks_on_device, device):
-    ranks_on_device(2).run(foreign_clipping, device)
 
 
 def mixing_wrappers():
@@ -65,10 +32,49 @@ def mixing_wrappers():
         ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0).step()
     assert torch.equal(model.head.weight, before)
     ZeroRedundancyOptimizer(model.backbone.parameters(), torch.optim.SGD, lr=1.0).step()
-    with pytest.warns(UserWarning, match="Adafactor sees only"):
-        torch.optim.Adafactor(model.parameters()).step()
     with pytest.raises(TypeError, match="ignored_params"):
         fully_shard(Model(8), mesh=init_device_mesh("cpu", (2,)))
+
+
+def mixing_optimisers():
+    from timm import optim as timm
+
+    for kind in torch.optim.Adafactor, torch.optim.Muon, timm.Lamb, timm.NvNovoGrad, Normalised:
+        before = (model := backward(Model(8))).head.weight.clone()
+        with pytest.raises(RuntimeError, match=f"{kind.__name__} sees only this rank's classes"):
+            kind(model.head.parameters(), lr=0.0).step()  # as a warm-up starts
+        assert torch.equal(model.head.weight, before)
+    with pytest.raises(RuntimeError, match="Lars sees only"):
+        timm.Lars(model.parameters(), weight_decay=0.1).step()
+    # Without weight decay, LARS is SGD. The last one draws noise.
+    for kind in timm.Lars, timm.Lion, timm.AdaBelief, timm.Adan, torch.optim.Rprop, Noisy:
+        before, draws = (model := backward(Model(8))).head.weight.clone(), torch.get_rng_state()
+        kind(model.parameters(), lr=0.1).step()
+        assert not torch.equal(model.head.weight, before)
+        assert torch.equal(torch.get_rng_state(), draws) == (kind is not Noisy)
+
+
+class Normalised(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def direction(self, gradient):
+        return gradient / gradient.norm()
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.sub_(self.direction(parameter.grad), alpha=group["lr"])
+
+
+class Noisy(Normalised):
+    def direction(self, gradient):
+        return gradient + torch.randn_like(gradient)
+
+
+def test_an_optimiser_is_refused_by_what_it_does_and_not_by_its_name(ranks):
+    ranks(2).run(mixing_optimisers)
 
 
 def test_optimisers_and_wrappers_that_mix_ranks(ranks):
@@ -101,59 +107,21 @@ def test_torchs_plain_scaler_skips_on_all_ranks(ranks_on_device, device):
     ranks_on_device(2).run(plain_scaler, device)
 
 
-def saves(folder):
-    _lone_saves._PATIENCE_SECONDS, _hosts._ARRIVAL_SECONDS, rank = 0.05, 0.05, dist.get_rank()
-    try:
-        # Each case has a number of classes of its own, by which a save is remembered.
-        for classes, whole in (101, False), (102, True):
-            model = Model(classes)
-            if rank == 0:
-                copy.deepcopy(model)
-                with pytest.warns(UserWarning, match="in no file"):
-                    torch.save(model if whole else model.state_dict(), io.BytesIO())
-                with pytest.raises(RuntimeError, match="in no file"):
-                    torch.optim.SGD(backward(model).parameters()).step()
-            else:
-                torch.optim.SGD(backward(model).parameters()).step()
-
-        model = Model(103)
-        for turn in range(2):
-            if turn == rank:
-                with warnings.catch_warnings(action="ignore"):
-                    torch.save(model.state_dict(), folder / f"{rank}.pt")
-            dist.barrier()
-        torch.optim.SGD(backward(model).parameters()).step()
-        model.load_state_dict(torch.load(folder / f"{rank}.pt"))
-        if rank == 0:
-            with pytest.raises(RuntimeError, match="Call it on every rank"):
-                trainops.whole_state_dict(model)
-        dist.barrier()
-    finally:
-        _lone_saves._PATIENCE_SECONDS, _hosts._ARRIVAL_SECONDS = 5.0, 120.0
+def marked_under_a_plain_scaler(device):
+    rank, table = dist.get_rank(), nn.Embedding(2, 3, device=device)
+    trainops.mark_sharded(table, 4).weight.data.mul_(torch.arange(3.0, device=device) + rank)
+    optimizer, scaler = torch.optim.SGD(table.parameters(), 0.1), torch.amp.GradScaler(device, 4.0)
+    for skipped in True, False:
+        before = table.weight.clone()
+        optimizer.zero_grad()
+        scaler.scale(table.weight.sum() * (torch.inf if skipped and rank else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 2 and torch.equal(table.weight, before) == skipped
 
 
-def test_a_save_on_one_rank_is_noticed_and_saves_in_turn_work(ranks, tmp_path):
-    ranks(2).run(saves, tmp_path)
-
-
-def through_safetensors(file, save):
-    torch.manual_seed(save)
-    model = Model(bias=True)
-    if save:
-        with pytest.raises(RuntimeError, match="whole_state_dict"):
-            safetensors.torch.save(model.state_dict())
-        state = trainops.whole_state_dict(model)
-        if dist.get_rank() == 1:
-            safetensors.torch.save_file(state, file)
-    else:
-        safetensors.torch.load_model(model, file)
-    return model.head.weight.tolist()
-
-
-def test_safetensors_saves_and_resumes(ranks, tmp_path):
-    saved = ranks(2).run(through_safetensors, tmp_path / "model", True)
-    loaded = ranks(3).run(through_safetensors, tmp_path / "model", False)
-    assert [row for rows in loaded for row in rows] == [row for rows in saved for row in rows]
+def test_an_overflow_in_a_marked_module_reaches_all_ranks(ranks_on_device, device):
+    ranks_on_device(2).run(marked_under_a_plain_scaler, device)
 
 
 def picking_rows():
@@ -192,13 +160,22 @@ def equal_shards():
     with warnings.catch_warnings(action="error"):
         backward(Model())
         backward(Model(init=nn.init.zeros_))
-    model = Model(8)
-    nn.init.normal_(model.head.weight)
-    with pytest.warns(UserWarning, match="start with the same weights"):
-        backward(model)
+        backward(Model(init=lambda rows: rows.copy_(torch.arange(4.0))))
+    for classes, init in (8, nn.init.normal_), (7, nn.init.xavier_uniform_):  # whose scales differ
+        init((model := Model(classes)).head.weight)
+        with pytest.raises(RuntimeError, match="classes have the same weights"):
+            backward(model)
+    torch.manual_seed(0)  # shards of unequal sizes have drawn unequal amounts
+    nn.init.normal_((model := backward(Model(8))).head.weight)  # after a dry run
+    table = trainops.mark_sharded(nn.Embedding(4, 3), 8)
+    for module in model, table:
+        with pytest.raises(RuntimeError, match="classes have the same weights"):
+            torch.optim.SGD(module.parameters()).step()
 
 
-def test_init_does_not_depend_on_the_ranks_and_equal_shards_warn(ranks_on_device, ranks, device):
+def test_init_does_not_depend_on_the_ranks_and_equal_shards_are_refused(
+    ranks_on_device, ranks, device
+):
     assert ranks_on_device(2).run(initialised, device) == 2 * [initialised(device)]
     ranks(2).run(equal_shards)
     with pytest.raises(ValueError, match="in place"):
