@@ -17,6 +17,7 @@ from .fusion._usual import run_usual
 from .paths import _choice, _debug
 from .paths._call import NO_UPDATE, Call, Running
 from .paths._compiled import is_compiling_to_run
+from .paths._names import LAYERS
 from .paths._replicas import Replicable
 from .stages._activations import Activation, parse_activation
 from .stages._settings import check_input, check_mask, fit_residual
@@ -59,6 +60,7 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
     _source: str | None = None
     _fusion: str | None = None
     _was_folded = False  # in its last training call
+    _label_key: Tensor | None = None  # see paths/_labels.py
 
     def __init__(
         self,
@@ -97,9 +99,17 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
 
     def _configure(self, process_group: ProcessGroup | None, sync: bool = True) -> None:
         self.process_group, self.sync, self._number = process_group, sync, next(_numbers)
+        LAYERS.add(self)
         _debug.read_setting()
         if self.fix_gamma and self.weight is not None:
             self.weight.requires_grad_(False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_label_key"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        LAYERS.add(self)
 
     def reset_parameters(self) -> None:
         """torch 2.11's own expects a bias."""

@@ -2,8 +2,8 @@
 
 import os
 import socket
-import warnings
 from datetime import timedelta
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from . import _torch_private as private
 
 GroupSize = int | Literal["node", "world"]
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 # For each size: the default group that was split, and this rank's part of it.
 _parts: dict[GroupSize, tuple[ProcessGroup, ProcessGroup | None]] = {}
@@ -43,7 +44,7 @@ def _split(world: ProcessGroup, size: GroupSize) -> ProcessGroup | None:
     if len(members) == 1 and size != "world":
         return world
     if "nccl" in dist.get_backend_config(world):
-        require_launch_order(is_optional=size != "world")
+        require_launch_order()
     timeout = timedelta(seconds=private.timeout_of(world))
     return dist.new_subgroups_by_enumeration(members, timeout)[0]  # type: ignore[return-value]
 
@@ -51,8 +52,7 @@ def _split(world: ProcessGroup, size: GroupSize) -> ProcessGroup | None:
 def _members(world: ProcessGroup, size: GroupSize) -> list[list[int]]:
     ranks = list(range(world.size()))
     if size == "node":
-        nodes = _node_of_each_rank(world)
-        return [[rank for rank in ranks if nodes[rank] == node] for node in dict.fromkeys(nodes)]
+        return _machines(world)
     if size == "world" or size >= len(ranks):
         return [ranks]
     if len(ranks) % size:
@@ -63,23 +63,28 @@ def _members(world: ProcessGroup, size: GroupSize) -> list[list[int]]:
     return [ranks[first : first + size] for first in range(0, len(ranks), size)]
 
 
-def _node_of_each_rank(world: ProcessGroup) -> list[bytes]:
+def _machines(world: ProcessGroup) -> list[list[int]]:
     """Through the store, since NCCL would need the rank's device to be set already."""
-    local = os.environ.get("LOCAL_RANK")  # containers may share a host name, or a host
-    node = socket.gethostname() if local is None else str(world.rank() - int(local))
-    store = world.get_group_store()
-    store.set(f"trainops/node/{world.rank()}", node)
-    return store.multi_get([f"trainops/node/{rank}" for rank in range(world.size())])
-
-
-def require_launch_order(is_optional: bool) -> None:
-    """Two communicators that run at once can deadlock, unless NCCL orders their launches."""
-    if os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1" and torch.cuda.nccl.version() >= (2, 26):
-        return
-    message = (
-        "with this group_size, SyncBN has an NCCL communicator beside DDP's, and the two can "
-        "deadlock. Start the job with NCCL_LAUNCH_ORDER_IMPLICIT=1, on NCCL 2.26 or later."
+    store, ranks = world.get_group_store(), range(world.size())
+    # Containers on different machines may have one host name, but never one running kernel.
+    kernel = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()
+    store.set(f"trainops/node/{world.rank()}", f"{kernel} {socket.gethostname()}")
+    hosts = store.multi_get([f"trainops/node/{rank}" for rank in ranks])
+    kernels = [host.split()[0] for host in hosts]  # for a container on each GPU
+    for names in hosts, kernels:
+        if len(set(names)) < len(ranks) or len(ranks) == 1:
+            return [[r for r in ranks if names[r] == name] for name in dict.fromkeys(names)]
+    raise ValueError(
+        "group_size='node' would synchronise nothing, since each rank has a machine to itself. "
+        "Give a number of ranks, or 1 to keep the statistics local."
     )
-    if not is_optional:
-        raise RuntimeError(message)
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def require_launch_order() -> None:
+    """NCCL reads the variable once, so setting it here could come too late, unnoticed."""
+    if os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1" or torch.cuda.nccl.version() < (2, 26):
+        raise RuntimeError(
+            "with this group_size, SyncBN has an NCCL communicator beside DDP's, and the two can "
+            "deadlock unless NCCL orders their launches. Start the job with "
+            "NCCL_LAUNCH_ORDER_IMPLICIT=1, on NCCL 2.26 or later, or leave out group_size."
+        )

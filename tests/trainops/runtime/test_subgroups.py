@@ -24,7 +24,7 @@ def make(device="cpu"):
 
 def _groups_of(size, members, folder):
     rank, plain, x = dist.get_rank(), make(), torch.randn(4, 5, 3, dtype=torch.float64)
-    with mock.patch.dict(os.environ, LOCAL_RANK=str([0, 1, 2, 0][rank])):
+    with mock.patch("socket.gethostname", return_value="aaab"[rank]):
         model = convert_sync_batchnorm(copy.deepcopy(plain), fuse=True, group_size=size)
     if rank == 0:
         torch.save(model, folder / "model.pt")
@@ -57,6 +57,49 @@ def test_each_group_is_one_batch_norm(ranks, tmp_path):
         assert ranks(4).run(_groups_of, size, members, tmp_path) == [size == 8] * 4
     alone, x = torch.load(tmp_path / "model.pt", weights_only=False), torch.randn(5, 3).double()
     torch.testing.assert_close(alone(x), trainops.revert_sync_batchnorm(copy.deepcopy(alone))(x))
+
+
+def _machines(folder, kernels, hosts):
+    rank = dist.get_rank()
+    (boot_id := folder / str(rank)).write_text(kernels[rank])
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK="0"),
+        mock.patch.object(_subgroups, "_BOOT_ID", boot_id),
+        mock.patch("socket.gethostname", return_value=hosts[rank]),
+    ):
+        _subgroups._parts.clear()
+        dist.group.WORLD.get_group_store().delete_key(f"trainops/node/{rank}")
+        dist.barrier()
+        try:
+            return dist.get_process_group_ranks(GroupHandle(None, "node").resolve())
+        except ValueError as error:
+            return str(error)
+        finally:
+            _subgroups._parts.clear()
+            dist.barrier()
+            dist.group.WORLD.get_group_store().delete_key(f"trainops/node/{rank}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernels", "hosts", "first"),
+    [
+        ("aaaa", "hhhh", [0, 1, 2, 3]),
+        ("abab", "ghgh", [0, 2]),  # placed in turn
+        ("abab", "hhhh", [0, 2]),  # containers of one name
+        ("aabb", "efgh", [0, 1]),  # a container for each GPU
+    ],
+)
+def test_a_node_is_a_machine_whatever_the_local_ranks(ranks, tmp_path, kernels, hosts, first):
+    others = sorted({0, 1, 2, 3}.difference(first))
+    expected = [first if rank in first else others for rank in range(4)]
+    assert ranks(4).run(_machines, tmp_path, kernels, hosts) == expected
+
+
+@pytest.mark.slow
+def test_nodes_of_one_rank_are_refused(ranks, tmp_path):
+    said = ranks(4).run(_machines, tmp_path, "abcd", "efgh")
+    assert all("would synchronise nothing" in each for each in said)
 
 
 def _compiled(saved):
@@ -97,11 +140,21 @@ def test_only_a_size_needs_the_second_format():
 def test_a_second_communicator_needs_ordered_launches(monkeypatch):
     monkeypatch.delenv("NCCL_LAUNCH_ORDER_IMPLICIT", raising=False)
     with pytest.raises(RuntimeError, match="NCCL_LAUNCH_ORDER_IMPLICIT=1"):
-        _subgroups.require_launch_order(is_optional=False)
-    with pytest.warns(RuntimeWarning, match="NCCL_LAUNCH_ORDER_IMPLICIT=1"):
-        _subgroups.require_launch_order(is_optional=True)
+        _subgroups.require_launch_order()
     monkeypatch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    _subgroups.require_launch_order(is_optional=False)
+    _subgroups.require_launch_order()
+
+
+def _without_ordered_launches():
+    with mock.patch.dict(os.environ, NCCL_LAUNCH_ORDER_IMPLICIT="0"):
+        for size in 2, "world":
+            with pytest.raises(RuntimeError, match="NCCL_LAUNCH_ORDER_IMPLICIT=1"):
+                convert_sync_batchnorm(make(), group_size=size)
+
+
+@pytest.mark.gpu
+def test_no_size_is_taken_that_could_deadlock(ranks):
+    ranks(4, "nccl").run(_without_ordered_launches)
 
 
 def _beside_ddp(device):

@@ -95,6 +95,7 @@ def revert_sync_batchnorm(model: Model) -> Model:
         state = vars(layer)
         group, origin = state.pop("_group"), state.pop("_origin", None) or simple.get(layer)
         del state["sync"], state["_number"]
+        state.pop("_label_key", None)
         if layer.fix_gamma and layer.weight is not None:
             nn.init.ones_(layer.weight)
         has_options = state.get("use_global_stats") or not layer._activation().is_identity()

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...runtime import _extension
 from ...runtime import _torch_private as private
 from ..stages import _arithmetic
 from ..stages._activations import IDENTITY, LINEAR, Activation, choose_gate
 from ..stages._pool import Pool, max_pool
 from ..stages._settings import check_count
 from ._call import Call
-from ._nccl import NO_EXCHANGE, exchange_handle
+from ._labels import give_keys
+from ._names import training_layers
+from ._nccl import NO_EXCHANGE, exchange_handle, native_op
 
 SETTINGS = (
     "Tensor? convolution_weight, Tensor? convolution_bias, Tensor? weight, Tensor? bias, "
@@ -24,7 +27,9 @@ SETTINGS = (
 )
 _library = torch.library.Library("_trainops_passes", "DEF")
 # (y, moments, what backward needs beside them)
-_library.define(f"forward(Tensor x, Tensor? residual, {SETTINGS}, int fusion) -> Tensor[]")
+_library.define(
+    f"forward(Tensor x, Tensor? residual, {SETTINGS}, int fusion, Tensor? label_key) -> Tensor[]"
+)
 # The gradients of (x, the convolution's two, weight, bias, slopes, the activation's input)
 _library.define(
     f"backward(Tensor dy, Tensor x, Tensor? gate, Tensor moments, Tensor[] kept, {SETTINGS}, "
@@ -52,6 +57,7 @@ class Arguments(NamedTuple):
     window: Any
     exchange: int
     fusion: int  # how much the compiler's pass may fuse into it
+    label_key: Any = None
 
     def activation(self) -> Activation:
         return Activation(self.curve, self.slope, self.ceiling, self.comes_first, self.slopes)
@@ -85,9 +91,26 @@ def handle_for(call: Call) -> int | None:
     )
 
 
+@torch.compiler.assume_constant_result
+def _give_keys_while_tracing(device: torch.device) -> bool:
+    """To all layers, since naming one here would tie the compiled code to it."""
+    for address, label in give_keys(training_layers(), device):
+        if device.type == "cuda" and _extension.available("batchnorm"):
+            native_op("label_key")(address, label.tag, label.mismatch())
+    return True
+
+
+def label_key(call: Call) -> Tensor | None:
+    if call.group is not None and is_compiling_to_run() and _give_keys_while_tracing(call.x.device):
+        return call.layer._label_key
+    return None
+
+
 def run(call: Call, handle: int) -> Tensor:
     settings = None, None, call.weight, call.bias, call.eps, *call.activation, None
-    results = FORWARD(call.x, call.residual, *settings, handle, call.layer._fusion_level())
+    results = FORWARD(
+        call.x, call.residual, *settings, handle, call.layer._fusion_level(), label_key(call)
+    )
     record(results[1], call)
     return results[0]
 
@@ -193,7 +216,7 @@ def _differentiate(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...
         # DDP wants the gradient to share the strides of the weight's sides of 1.
         gradients[0] = gradients[0].as_strided(matrix.shape, matrix.stride())  # type: ignore[union-attr]
     dresidual = (present[0] if present else dy) if ctx.has_residual else None
-    return dx, dresidual, *gradients, *[None] * 5, dslopes, None, None, None
+    return dx, dresidual, *gradients, *[None] * 5, dslopes, *[None] * 4
 
 
 torch.library.register_autograd(FORWARD, _differentiate, setup_context=_save, lib=_library)

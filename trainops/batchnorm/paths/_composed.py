@@ -24,11 +24,13 @@ from ..stages._activations import (
 from ..stages._settings import Settings
 from . import _passes
 from ._call import Call
-from ._compiled import record
+from ._compiled import label_key, record
 
 
 def run(call: Call) -> Tensor:
-    y, moments = batch_norm(call.x, call.residual, *as_released(call.settings()), call.group_name())
+    arguments = call.x, call.residual, *as_released(call.settings()), call.group_name()
+    key = label_key(call)
+    y, moments = batch_norm(*arguments) if key is None else _labelled_batch_norm(*arguments, key)
     record(moments, call)
     return y
 
@@ -75,6 +77,18 @@ def batch_norm(
     return _passes.forward([part], group_of(group_name))[0]
 
 
+@torch.library.custom_op(
+    "_trainops_passes::labelled_batch_norm",
+    mutates_args=(),
+    schema="(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool silu, "
+    "float slope, str group_name, Tensor label_key) -> (Tensor, Tensor)",
+)
+def _labelled_batch_norm(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    weight, bias, eps, silu, slope, group_name, key = rest
+    part = _passes.ForwardPart(x, residual, Settings(weight, bias, eps, _activation(silu, slope)))
+    return _passes.forward([part], group_of(group_name), key)[0]
+
+
 @batch_norm.register_fake
 def fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), x.new_empty(1 + 2 * x.shape[1], dtype=torch.float64)
@@ -118,7 +132,7 @@ def fake_backward(
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, residual, weight, bias, eps, silu, slope, exchange = inputs
+    x, residual, weight, bias, eps, silu, slope, exchange, *_ = inputs
     y, moments = output
     gate = choose_gate(y, residual, _activation(silu, slope))
     ctx.save_for_backward(x, gate, moments, weight, bias)
@@ -141,7 +155,9 @@ def differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, 
         present = batch_norm_backward(dy, x, gate, moments, weight, bias, *ctx.options)
         dx, dweight, dbias, dresidual = _passes.spread(present, weight, bias, gate)
     dresidual = (dy if gate is None else dresidual) if ctx.has_residual else None
-    return dx, dresidual, dweight, dbias, None, None, None, None
+    return dx, dresidual, dweight, dbias, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 batch_norm.register_autograd(differentiate, setup_context=save)
+_labelled_batch_norm.register_autograd(differentiate, setup_context=save)
+_labelled_batch_norm.register_fake(fake_forward)

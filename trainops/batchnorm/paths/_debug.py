@@ -21,8 +21,7 @@ def read_setting() -> None:
 
 
 def checked(run: Callable[[Call], Any], call: Call, group: ProcessGroup) -> Any:
-    name = label_of(call.layer).name or f"SyncBN number {call.layer._number} of this process"
-    place = f"{name!r} ({call.layer.num_features} channels)"
+    place = f"{label_of(call.layer).name!r} ({call.layer.num_features} channels)"
     _check_ranks_agree(f"the forward of {place}", group)
     result = run(call)
     exchanging = result if isinstance(result, Tensor) else result.moments

@@ -43,7 +43,7 @@ def _evaluate(call: Call) -> Tensor:
 
 def traced(call: Call) -> Tensor:
     options = call.weight, call.bias, call.eps, call.activation.slope, call.group_name()
-    y, moments = masked_batch_norm(call.x, call.mask, *options)
+    y, moments = masked_batch_norm(call.x, call.mask, *options, _compiled.label_key(call))
     _compiled.record(moments, call)
     return y
 
@@ -57,12 +57,13 @@ def masked_batch_norm(
     eps: float,
     slope: float,
     group_name: str | None,
+    label_key: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """(y, global moments)."""
     part = _passes.ForwardPart(
         x, None, Settings(weight, bias, eps, Activation(LINEAR, slope)), mask
     )
-    return _passes.forward([part], _composed.group_of(group_name))[0]
+    return _passes.forward([part], _composed.group_of(group_name), label_key)[0]
 
 
 @torch.library.custom_op("trainops::masked_batch_norm_backward", mutates_args=())
@@ -99,7 +100,7 @@ def _(dy: Tensor, x: Tensor, mask: Tensor, *rest: Any) -> list[Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:2], output[1], *inputs[2:4])
     ctx.mark_non_differentiable(output[1])
-    ctx.options = inputs[4:]
+    ctx.options = inputs[4:7]
 
 
 def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -109,7 +110,7 @@ def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
     else:
         present = masked_batch_norm_backward(dy, *saved, *ctx.options)
         found = _passes.spread(present, saved[3], saved[4], None)
-    return found.dx, None, found.dweight, found.dbias, None, None, None
+    return found.dx, None, found.dweight, found.dbias, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 masked_batch_norm.register_autograd(_differentiate, setup_context=_save)

@@ -58,14 +58,13 @@ def _open(group: ProcessGroup, device: torch.device) -> int | None:
         if not has_kernels or os.environ.get("TRAINOPS_DIRECT_NCCL") == "0":
             return None
         communicator = private.communicator(group, device)
-        handle = communicator and native_op("open_exchange")(
-            communicator, group.rank(), group.size()
-        )
+        handle = communicator and native_op("open_exchange")(communicator, group.group_name)
     if not handle:
         warnings.warn(
             "SyncBN cannot reach this group's NCCL communicator and uses torch.distributed, which "
-            "costs more host time. TORCH_DISTRIBUTED_DEBUG=DETAIL, the nccl2 backend and a "
-            "statically linked NCCL all hide it. Set TRAINOPS_DIRECT_NCCL=0 to accept this.",
+            "costs more host time. TORCH_DISTRIBUTED_DEBUG=DETAIL, a group that is lazy or can be "
+            "reconfigured, and a statically linked NCCL all hide it. Set TRAINOPS_DIRECT_NCCL=0 to "
+            "accept this.",
             RuntimeWarning,
             stacklevel=2,
         )

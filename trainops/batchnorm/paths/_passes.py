@@ -18,7 +18,7 @@ from ..stages._activations import IDENTITY
 from ..stages._settings import Settings, check_count
 from . import _differentiable
 from ._compiled import BACKWARD, FORWARD
-from ._labels import UNNAMED, Label, check_tags
+from ._labels import UNNAMED, Label, check_tags, label_at
 from ._nccl import exchange_handle
 
 
@@ -61,19 +61,19 @@ def stages_for(x: Tensor) -> Any:
 
 
 def forward(
-    parts: Sequence[ForwardPart], group: ProcessGroup | None
+    parts: Sequence[ForwardPart], group: ProcessGroup | None, label_key: Tensor | None = None
 ) -> list[tuple[Tensor, Tensor]]:
     """(y, global moments) for each part."""
     x, residual, settings, mask = parts[0]
     if group is None or group.size() == 1:
         check_count(sum(part.x.numel() for part in parts) // x.shape[1])
     if (handle := exchange_handle(group, x)) is not None and len(parts) == 1 and mask is None:
-        y, moments = FORWARD(x, residual, None, None, *settings.flat(), None, handle, 0)
+        y, moments = FORWARD(x, residual, None, None, *settings.flat(), None, handle, 0, label_key)
         return [(y, moments)]
 
     stages = stages_for(x)
     rows = torch.stack([stages.collect_moments(part.x, part.mask).to(x.device) for part in parts])
-    rows = gather_moments(rows, group)
+    rows = gather_moments(rows, group, label_at(label_key))
     return [
         stages.transform(x, mask, residual, rows.to(x.device), *settings.flat())
         for x, residual, settings, mask in parts

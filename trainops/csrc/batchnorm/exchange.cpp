@@ -8,6 +8,8 @@
 #include <chrono>
 #include <cstring>
 #include <mutex>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <unordered_map>
 #include <vector>
 
 namespace trainops::batchnorm {
@@ -44,12 +46,22 @@ const Nccl& nccl() {
 
 // Handles are indices, not addresses, so that torch.compile's cache serves the next run too.
 std::vector<Exchange*> exchanges{nullptr};
+std::unordered_map<const void*, Label> labels_by_key;
 std::mutex exchanges_mutex;
+
+Label make_label(double tag, const char* mismatch) {
+  // A layer's first call may be a captured one.
+  const c10::cuda::CUDAStreamCaptureModeGuard allows_it(cudaStreamCaptureModeRelaxed);
+  char* pinned;
+  C10_CUDA_CHECK(cudaMallocHost(&pinned, std::strlen(mismatch) + 1));
+  return {tag, std::strcpy(pinned, mismatch)};
+}
 
 }  // namespace
 
 struct Exchange::Communicator {
   void* const address;
+  const c10::weak_intrusive_ptr<c10d::Backend> owner;
   int* receipts = nullptr;
   std::atomic<unsigned> receipts_taken{0};
   std::atomic<const volatile int*> awaited{nullptr};
@@ -57,20 +69,30 @@ struct Exchange::Communicator {
   std::atomic<Clock::time_point> issued_at{};
 };
 
-int64_t Exchange::open(int64_t address, int64_t rank, int64_t size) {
+int64_t Exchange::open(int64_t address, const std::string& group_name) {
   if (!nccl().library) return 0;
-  auto* communicator = new Communicator{reinterpret_cast<void*>(address)};
+  const auto group = c10d::resolve_process_group(group_name);
+  const c10::weak_intrusive_ptr<c10d::Backend> owner(group->getBackend(c10::DeviceType::CUDA));
+  auto* communicator = new Communicator{reinterpret_cast<void*>(address), owner};
   C10_CUDA_CHECK(cudaMallocHost(&communicator->receipts, kReceipts * sizeof(int)));
-  return add(*communicator, rank, size, {});
+  return add(*communicator, group->getRank(), group->getSize(), {});
 }
 
 int64_t Exchange::with_label(int64_t handle, double tag, const char* mismatch) {
-  // A layer's first call may be a captured one.
-  const c10::cuda::CUDAStreamCaptureModeGuard allows_it(cudaStreamCaptureModeRelaxed);
-  char* pinned;
-  C10_CUDA_CHECK(cudaMallocHost(&pinned, std::strlen(mismatch) + 1));
   const Exchange& plain = *from_handle(handle);
-  return add(plain.shared_, plain.rank, plain.size, {tag, std::strcpy(pinned, mismatch)});
+  return add(plain.shared_, plain.rank, plain.size, make_label(tag, mismatch));
+}
+
+void Exchange::label_key(int64_t address, double tag, const std::string& mismatch) {
+  const Label label = make_label(tag, mismatch.c_str());
+  const std::lock_guard<std::mutex> lock(exchanges_mutex);
+  labels_by_key[reinterpret_cast<const void*>(address)] = label;
+}
+
+Exchange Exchange::with_label_at(const void* key) const {
+  const std::lock_guard<std::mutex> lock(exchanges_mutex);
+  const auto found = labels_by_key.find(key);
+  return {shared_, rank, size, handle, found == labels_by_key.end() ? label : found->second};
 }
 
 int64_t Exchange::add(Communicator& communicator, int rank, int size, Label label) {
@@ -99,9 +121,15 @@ void Exchange::close() { shared_.is_closed = true, shared_.awaited = nullptr; }
 
 template <typename Call>
 void Exchange::issue(Call call) {
-  TORCH_CHECK(!shared_.is_closed,
+  const auto owner = shared_.owner.lock();
+  TORCH_CHECK(!shared_.is_closed && owner,
               "SyncBN's process group has been destroyed or aborted. Set its process_group to a "
               "live one, and compile the model again if it was compiled.");
+  // Under TORCH_NCCL_ASYNC_ERROR_HANDLING=2, torch's watchdog notes an error, frees the
+  // communicator, and tells no one.
+  TORCH_CHECK(owner->getError() == c10d::ErrorType::SUCCESS,
+              "SyncBN's process group has failed: a collective timed out, or a rank died. Make a "
+              "new group, or restart from a checkpoint.");
   shared_.issued_at = Clock::now();
   shared_.is_issuing = true;
   int status = call();

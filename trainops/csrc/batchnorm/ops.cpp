@@ -234,9 +234,14 @@ Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAI
 
 std::vector<Tensor> forward(const Tensor& x, const Optional& residual,
                             const Optional& convolution_weight, const Optional& convolution_bias,
-                            TRAINOPS_SETTINGS, Window window, int64_t handle, int64_t) {
+                            TRAINOPS_SETTINGS, Window window, int64_t handle, int64_t,
+                            const Optional& label_key) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
-  Exchange* const exchange = Exchange::from_handle(handle);
+  Exchange* exchange = Exchange::from_handle(handle);
+  std::optional<Exchange> labelled;
+  if (exchange && label_key) {
+    exchange = &labelled.emplace(exchange->with_label_at(label_key->data_ptr()));
+  }
   if (convolution_weight) {
     Folded folded(x, convolution_weight->size(0));
     const Tensor rows =
@@ -319,6 +324,7 @@ TORCH_LIBRARY(_trainops_batchnorm, m) {
   m.def("label_exchange", [](int64_t handle, double tag, const std::string& mismatch) {
     return Exchange::with_label(handle, tag, mismatch.c_str());
   });
+  m.def("label_key", &Exchange::label_key);
   m.def("close_exchange", [](int64_t handle) { Exchange::from_handle(handle)->close(); });
   m.def("waited", [](int64_t handle) { return Exchange::from_handle(handle)->waited(); });
   m.def("sync_bn", &sync_bn);

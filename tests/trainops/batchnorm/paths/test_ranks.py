@@ -3,6 +3,7 @@ import io
 import os
 import re
 import time
+import warnings
 from collections import OrderedDict
 from datetime import timedelta
 from functools import partial
@@ -251,13 +252,42 @@ def test_a_freed_communicator_is_never_used(ranks, end):
     ranks(2, "nccl").run(_after_the_groups_end, end)
 
 
+def _after_a_time_out():
+    group = dist.new_group(timeout=timedelta(seconds=6))
+    layer, x = SyncBN(3, process_group=group).cuda(), torch.randn(4, 3, device="cuda")
+    y = layer(x)
+    torch.cuda.synchronize()
+    if dist.get_rank() == 0:
+        dist.all_reduce(x.clone(), group=group, async_op=True)  # which the other never joins
+        torch.cuda.synchronize()  # until torch has freed the communicator
+        for attempt in partial(layer, x), y.sum().backward:
+            with pytest.raises(RuntimeError, match="process group has failed"):
+                attempt()
+
+
+@pytest.mark.gpu
+def test_a_communicator_that_torchs_watchdog_freed_is_never_used():
+    pool = Ranks(2, "nccl")
+    try:
+        pool.run(_clean_up_only)
+        pool.run(_after_a_time_out)
+    finally:
+        pool.close()
+
+
+def _clean_up_only():
+    os.environ.update(
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="2", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100"
+    )
+
+
 def _on_nccl2():
-    with pytest.warns(RuntimeWarning, match="nccl2"):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):  # of a slower exchange
         check(Case((5, 8, 3), batches=(2, 3)), "cuda", dist.new_group(backend="nccl2"))
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not hasattr(dist, "ProcessGroupNCCL2"), reason="needs torch 2.14")
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch 2.16")
 def test_the_nccl2_backend(ranks):
     ranks(2, "nccl").run(_on_nccl2)
 
