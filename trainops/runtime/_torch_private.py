@@ -252,6 +252,11 @@ def size_guards(example: Any) -> list[tuple[str, str, int]]:
     return found
 
 
+def script(module: nn.Module) -> nn.Module:
+    """TorchScript's compiler, for which torch 2.16 has no public name."""
+    return torch.jit._script.script(module)
+
+
 def switches_mode(node: torch.fx.Node) -> bool:
     """Whether a node of a compiled graph enters or leaves no_grad, autocast or the like."""
     name = str(getattr(node.target, "__name__", ""))

@@ -382,6 +382,12 @@ def test_size_guards():
     assert (rule, file) == (f"({example.shape[0]} % 4) == 0", __file__)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_script():
+    compiled = private.script(nn.ReLU())
+    assert "aten::relu" in str(compiled.inlined_graph)
+
+
 def _passes_ddp():
     class Spared(nn.SyncBatchNorm):
         pass
