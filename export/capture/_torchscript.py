@@ -20,7 +20,7 @@ from onnx_ir.passes import common as passes
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from trainops.runtime._torch_private import pytree
+from trainops.runtime._torch_private import pytree, script
 
 from ..core._errors import ExportError, listing
 from ..core._files import scratch_folder
@@ -48,7 +48,10 @@ def by_tracing(
         model = _converted(observed, inputs, axes, opset)
     if observed.watcher.on_values:
         place = observed.watcher.on_values[0]
-        raise ExportError(f"torch.jit.trace would fix a data-dependent decision at {place}.")
+        raise ExportError(
+            f"torch.jit.trace would fix a data-dependent decision at {place}. Write it with "
+            "torch.where or torch.cond."
+        )
     graph, marks = model.graph, {}
     for value, (name, call) in zip(graph.outputs[len(outputs) :], observed.layers, strict=True):
         while op_type(producer := value.producer()) == "Identity":
@@ -74,7 +77,7 @@ def by_scripting(
     with explained_briefly("torch.jit.script cannot compile the model"), quiet():
         if call_arguments(module, inputs)[1] or "forward" in vars(module):
             raise TypeError("it takes only tensors, in the order of forward's parameters")
-        model = _converted(torch.jit.script(module), inputs, axes, opset)
+        model = _converted(script(module), inputs, axes, opset)
     _name(model, list(inputs), outputs)
     return Captured(model, "torch.jit.script", notes=["Its layers have no names for parity."])
 
