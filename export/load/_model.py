@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import inspect
-import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from ..core._errors import ExportError, explained, listing
 from ..core._files import existing_file
 from ._checkpoint import is_averaged
 from ._preprocessing import TRANSFORM_KEY
+from ._program_file import load_program
 
 _FORMS = (
     "file.py:factory, package.module:factory, timm:NAME, torchvision:NAME, hf:NAME or a saved model"
@@ -41,7 +41,7 @@ def load_model(
     if spec.lower().endswith(".pt2"):
         if arguments:
             raise ExportError("A .pt2 file takes no factory arguments.")
-        return _load_program(spec)
+        return load_program(spec, allow_pickle)
     library, _, name = spec.partition(":")
     if library in ("timm", "torchvision") and name:
         return _from_library(library, name, arguments, pretrained)
@@ -68,16 +68,6 @@ def load_model(
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"{spec} must return an nn.Module, not {type(model).__name__}.")
     return model
-
-
-def _load_program(spec: str) -> torch.export.ExportedProgram:
-    path, logger = existing_file(spec, "program"), logging.getLogger("torch.export")
-    was_disabled, logger.disabled = logger.disabled, True  # it logs a traceback, then raises
-    try:
-        with explained(f"{path} is cut short, or torch.export.save did not write it"):
-            return torch.export.load(path)
-    finally:
-        logger.disabled = was_disabled
 
 
 def _from_library(library: str, name: str, arguments: dict[str, Any], pretrained: bool) -> Any:
