@@ -4,7 +4,7 @@ from ..core._errors import explained
 from ..core._files import PathLike, check_outputs, existing_file, staged
 from ..core._progress import step
 from ..graph._marks import read_marks, write_marks
-from ..graph._onnx_file import load_onnx, save_onnx
+from ..graph._onnx_file import check_spares_source, load_onnx, save_onnx
 from ..load._samples import Data
 from ..parity._source_file import compare_files
 from ..parity._tolerance import check_tolerance
@@ -29,6 +29,7 @@ def fold(
     source = existing_file(onnx_in, "ONNX file")
     check_outputs([onnx_out], [inputs])
     model = load_onnx(source)
+    check_spares_source(model, source, onnx_out)
     marks = read_marks(model)
     with staged(onnx_out) as draft:
         with (

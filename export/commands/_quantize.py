@@ -13,7 +13,7 @@ from ..core._errors import ExportError, check_choice, explained
 from ..core._files import PathLike, check_outputs, existing_file, scratch_folder, staged
 from ..core._progress import step
 from ..graph._marks import Mark, layer_name, read_marks, write_marks
-from ..graph._onnx_file import load_onnx, save_onnx
+from ..graph._onnx_file import check_spares_source, load_onnx, save_onnx
 from ..graph._specs import input_specs, precision_of, quantised_as
 from ..load._inputs import as_specs
 from ..load._samples import Data, Samples, open_samples
@@ -88,6 +88,7 @@ def quantize(
     check_outputs([onnx_out], [data])
     check_real(None if as_specs(data) else data)
     model = load_onnx(source)
+    check_spares_source(model, source, onnx_out)
     samples, marks = open_samples(data, input_specs(model)), read_marks(model)
     if not (is_trained := keeps_own_nodes(model, settings)):
         split_for(samples, max_drop)

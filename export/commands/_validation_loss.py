@@ -5,8 +5,8 @@ import onnx_ir as ir
 from trt_plugins._cross_entropy import CrossEntropy
 
 from ..core._errors import ExportError, explained, listing
-from ..core._files import PathLike, staged
-from ..graph._onnx_file import load_onnx, save_onnx
+from ..core._files import PathLike, existing_file, staged
+from ..graph._onnx_file import check_spares_source, load_onnx, save_onnx
 from ..passes.plugins._nodes import FLOATS, plugin_node
 
 
@@ -26,7 +26,8 @@ def add_validation_loss(
     """
     with explained("The loss cannot be set up"):
         settings = CrossEntropy(int(ignore_index), float(label_smoothing), float(z_loss))
-    model = load_onnx(onnx_in)
+    model = load_onnx(source := existing_file(onnx_in, "ONNX file"))
+    check_spares_source(model, source, onnx_out)
     graph = model.graph
     outputs = {value.name or "": value for value in graph.outputs}
     scores = graph.outputs[0] if logits is None else outputs.get(logits)

@@ -1,12 +1,13 @@
 """Checks on paths, and writes that never damage an existing file."""
 
 import os
+import shutil
 import signal
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def check_writable(path: PathLike) -> Path:
     path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise ExportError(f"Cannot write {path}: it is not a regular file. Give a file name.")
-    folder = next(folder for folder in path.absolute().parents if folder.exists())
+    folder = next(folder for folder in path.resolve().parents if folder.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ExportError(f"Cannot write {path}: {folder} is not a folder that you may write to.")
     return path
@@ -40,7 +41,8 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[Any] = ()
     """Each output can be written, and is neither an input nor another output."""
     given = (Path(path).expanduser() for path in inputs if isinstance(path, str | os.PathLike))
     sources = [path for path in given if path.exists()]
-    sources += [file for folder in sources if folder.is_dir() for file in _stored_in(folder)]
+    folders = [path.parent if path.name.endswith(".index.json") else path for path in sources]
+    sources += [file for folder in folders if folder.is_dir() for file in _stored_in(folder)]
     seen = set()
     for path in (check_writable(path) for path in outputs if path is not None):
         if path.exists() and any(path.samefile(source) for source in sources):
@@ -107,21 +109,31 @@ def lasting_folder() -> tempfile.TemporaryDirectory[str]:
 def staged(path: PathLike) -> Iterator[Path]:
     """Yields a path of the same name in a scratch folder beside `path`.
 
-    If the block succeeds, what it wrote there moves into place, `path` itself last.
-    If it raises, nothing changes.
+    If the block succeeds, what it wrote there moves into place, `path` itself last. A file that
+    is replaced keeps its mode, and a link stays a link. If the block raises, nothing changes.
     """
     path = check_writable(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            tidy_on_sigterm(),
-            tempfile.TemporaryDirectory(prefix=".trainops-", dir=path.parent) as folder,
-        ):
-            yield Path(folder, path.name)
-            for written in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
+        with tidy_on_sigterm(), ExitStack() as stack:
+
+            def scratch_beside(target: Path) -> Path:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                folder = tempfile.TemporaryDirectory(prefix=".trainops-", dir=target.parent)
+                return Path(stack.enter_context(folder), target.name)
+
+            yield (draft := scratch_beside(path))
+            moves = []
+            for written in sorted(draft.parent.iterdir(), key=lambda file: file == draft):
+                target = check_writable(path.with_name(written.name)).resolve()
+                if target.parent != path.parent.resolve():  # which may be on another disk
+                    written = Path(shutil.move(written, scratch_beside(target)))
                 with written.open("r+b") as file:
                     os.fsync(file.fileno())
-                written.replace(path.parent / written.name)
+                if target.exists():
+                    shutil.copymode(target, written)
+                moves.append((written, target))
+            for written, target in moves:
+                written.replace(target)
     except OSError as error:
         raise ExportError(f"Cannot write {path}: {error.strerror or error}.") from error
 

@@ -8,10 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from ..core._errors import ExportError, explained
-from ..core._files import PathLike, existing_file
+from ..core._files import PathLike, check_writable, existing_file
 
 # Protobuf stops at 2 GiB. The rest is room for the graph itself.
 SINGLE_FILE_LIMIT = 2**31 - 2**26
+_STORED_AS = "trainops.location"
 
 
 def load_onnx(path: PathLike) -> ir.Model:
@@ -22,10 +23,12 @@ def load_onnx(path: PathLike) -> ir.Model:
         if not (proto.graph.output and proto.opset_import):
             raise ValueError("it has no outputs or no opset")
         model = ir.serde.deserialize_model(proto)
+    for weight in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(weight.const_value, ir.ExternalTensor):
+            weight.const_value = _past_links(weight.const_value, path)
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
-            _check_side_file(tensor, path)
-            tensor.base_dir = path.resolve().parent
+            tensor.base_dir = tensor.base_dir or _side_file(tensor, path)[0]
         elif isinstance(tensor, ir.serde.TensorProtoTensor):
             with explained(f"The tensor {tensor.name!r} in {path} is damaged"):
                 onnx.checker.check_tensor(tensor.raw)
@@ -54,7 +57,17 @@ def save_onnx(model: ir.Model, path: Path) -> None:
 def side_files(model: ir.Model) -> dict[str, Path]:
     """By the name that the model knows each under."""
     external = (tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor))
-    return {str(tensor.location): Path(tensor.path) for tensor in external}
+    return {str(t.meta.get(_STORED_AS, t.location)): Path(t.path) for t in external}
+
+
+def check_spares_source(model: ir.Model, source: Path, output: PathLike) -> None:
+    """The output may replace `source`, which `model` came from, but never its weights alone."""
+    output = check_writable(output)
+    in_place = output.exists() and output.samefile(source)
+    written = [output] if in_place else [output, output.with_name(f"{output.name}.data")]
+    for path in (path for path in written if path.exists()):
+        if any(path.samefile(weights) for weights in side_files(model).values()):
+            raise ExportError(f"{path} holds the weights of {source}. Choose another output.")
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -80,10 +93,28 @@ def _is_defined(value: ir.Value) -> bool:
     return value.producer() is not None or value.is_graph_input() or value.is_initializer()
 
 
-def _check_side_file(tensor: ir.ExternalTensor, path: Path) -> None:
-    folder = path.resolve().parent
+def _past_links(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
+    """onnx_ir follows no link out of a folder, and Hugging Face's cache is made of those."""
+    file = _side_file(tensor, path)[1]
+    found = ir.ExternalTensor(
+        file.name,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name or "",
+        base_dir=file.parent,
+    )
+    found.meta[_STORED_AS] = tensor.location
+    return found
+
+
+def _side_file(tensor: ir.ExternalTensor, path: Path) -> tuple[Path, Path]:
+    """The folder that its name counts from, and the file. `path` may be a link to another."""
+    folders = path.parent.resolve(), path.resolve().parent
+    folder = folders[0] if (folders[0] / tensor.location).exists() else folders[1]
     side_file = (folder / tensor.location).resolve()
-    if Path(tensor.location).is_absolute() or not side_file.is_relative_to(folder):
+    if Path(tensor.location).is_absolute() or not any(map(side_file.is_relative_to, folders)):
         raise ExportError(
             f"{path} takes weights from {str(tensor.location)!r}, outside its own folder. "
             "Refused: keep a model and its side files together."
@@ -95,3 +126,4 @@ def _check_side_file(tensor: ir.ExternalTensor, path: Path) -> None:
     needed = math.ceil(tensor.size * tensor.dtype.itemsize)
     if (tensor.offset or 0) + needed > side_file.stat().st_size:
         raise ExportError(f"{side_file}, the weights of {path}, is cut short. Copy it again.")
+    return folder, side_file
