@@ -1,6 +1,6 @@
 """The options that give a command its inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -36,8 +36,13 @@ class DataOptions:
 
     def real(self) -> "Data | None":
         if (self.mean, self.std, self.resize, self.interpolation) == (None,) * 4:
+            if self.data is None or self.data.expanduser().is_dir():
+                return self.data
+            from ..load._columns import check_data_file
+
+            check_data_file(self.data)
             return self.data
-        if self.data is None or not self.data.is_dir():
+        if self.data is None or not self.data.expanduser().is_dir():
             raise ExportError(
                 "--mean, --std, --resize and --interpolation need a folder in --data."
             )
@@ -65,4 +70,10 @@ class InputOptions(DataOptions):
         return specs or None
 
     def real_or_random(self) -> "Data | None":
-        return self.real() or self.specs()
+        """With pictures, --input gives their size."""
+        from ..load._samples import as_folder
+
+        real, specs = self.real(), self.specs()
+        if specs and len(specs[0].shape) == 4 and (folder := as_folder(real)):
+            return replace(folder, size=(int(specs[0].shape[2]), int(specs[0].shape[3])))
+        return real or specs

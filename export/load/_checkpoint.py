@@ -24,6 +24,11 @@ _SWAPPED = (
     "OpenMMLab saves the averaged weights as the model's own, and the raw ones under 'ema'. "
     "--ema takes the averaged ones."
 )
+_LIGHTNING_RAW = "current_model_state."
+_LIGHTNING = (
+    "Lightning's WeightAveraging saves the averaged weights as 'state_dict', and the raw ones as "
+    "'current_model_state'. --ema takes the averaged ones."
+)
 
 
 def load_weights(
@@ -55,9 +60,15 @@ def load_weights(
         stored, fetch = open_checkpoint(path, allow_pickle)
         stored, swapped = _without_mmlab_layout(stored, expected)
         candidates = _candidates(stored, expected)
+        if key is None and any(prefix.startswith(_LIGHTNING_RAW) for prefix in candidates):
+            candidates = [p for p in candidates if p.startswith(_LIGHTNING_RAW) != ema]
+            notes.append(_LIGHTNING)
+            stored_as_ema = False
+        else:
+            stored_as_ema = ema != swapped
         if swapped and key is None:
             notes.append(_SWAPPED)
-        prefix = _choose(candidates, path, ema != swapped, key)
+        prefix = _choose(candidates, path, stored_as_ema, key)
         state, skipped = _extract(stored, expected, prefix, candidates, path, patterns)
         states.append(fetch(state))
         if skipped:

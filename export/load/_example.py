@@ -13,21 +13,21 @@ from torch import nn
 from trainops.runtime._torch_private import TorchDispatchMode, named_arguments
 
 from ..core._errors import ExportError
-from ..core._files import existing_file
 from ..report import TensorSpec
-from ._columns import open_columns, open_file
+from ._columns import check_data_file, open_columns, open_file, possible_inputs
 from ._inputs import (
     Inputs,
     Tensors,
     as_specs,
     as_tensor,
+    check_size,
     named_inputs,
     parameters_of,
     random_example,
     with_batch,
 )
 from ._preprocessing import Size, declared_by
-from ._samples import Data, Samples, as_folder, open_samples, without_labels
+from ._samples import Data, Samples, as_folder, open_samples
 from ._torch_model import Model, inference_copy, run_model, runs, user_module
 
 MOST_TOKENS = 1024
@@ -57,7 +57,7 @@ def example_for(model: Model, given: Inputs | None, data: Data | None) -> Exampl
         args, kwargs = model.example_inputs
         given = [*args, *kwargs.values()]
     if isinstance(data, str | os.PathLike) and not as_folder(data):
-        existing_file(data, "data file")
+        check_data_file(data)
     if given is None and data is not None:
         return Example(model, _first_sample(data, module), [], data)
     shapes = declared_inputs(module) if given is None else as_specs(given)
@@ -78,7 +78,7 @@ def _first_sample(data: Data, module: nn.Module) -> Tensors:
         return named_inputs(module, open_samples(data, [spec], module).fetch(0)[""])
     found = open_file(data) if isinstance(data, str | os.PathLike) else open_columns(data)
     if isinstance(found, Mapping):
-        found = without_labels(found)
+        found = possible_inputs(found)
         taken = parameters_of(module, positional=False)
         found = {name: column for name, column in found.items() if name in taken} or found
     columns = list(found.values()) if isinstance(found, Mapping) else found
@@ -87,6 +87,8 @@ def _first_sample(data: Data, module: nn.Module) -> Tensors:
         has_names = isinstance(found, Mapping) and not all(n.startswith("arr_") for n in found)
         return named_inputs(module, dict(zip(found, values, strict=True)) if has_names else values)  # type: ignore[arg-type]
 
+    for column in columns:
+        check_size(column.shape[1:])
     first = named([as_tensor(c.read(slice(1) if c.shape else ...)) for c in columns])
     if not runs(module, first) and all(math.prod(column.shape) < 2**24 for column in columns):
         whole = named([as_tensor(column.read(...))[None] for column in columns])

@@ -14,14 +14,15 @@ from torch import nn
 from ..core._errors import ExportError, explained, listing
 from ..core._files import PathLike
 from ..report import TensorSpec
-from ._columns import LABEL_NAMES, Column, labels_in, open_columns, open_file
+from ._columns import Column, labels_in, open_columns, open_file, possible_inputs
 from ._images import ImageFolder, list_pictures, open_picture
-from ._inputs import Inputs, Tensors, as_tensor, with_batch
+from ._inputs import Inputs, Tensors, as_tensor, check_size, with_batch
 from ._preprocessing import Size, preprocessing_for
 
 Data = Inputs | PathLike | ImageFolder
 MAX_BATCH = 16
 VALUES_PER_BATCH = 2**20  # of the input; every layer of one batch is held in memory
+_USUAL_SIDE = 256  # of a picture, where only its transform knows
 
 
 class Batch(NamedTuple):
@@ -111,11 +112,13 @@ def _from_pictures(
         )
     spec, found = specs[0], list_pictures(Path(folder.path).expanduser())
     channels, height, width = (n if isinstance(n, int) else None for n in spec.shape[1:])
-    size = (height, width) if height and width else size
+    size = (height, width) if height and width else folder.size or size
+    check_size([channels or 3, *(size or ())])
+    side = max(*(size or (_USUAL_SIDE,)), folder.resize or 0)
     preprocessing = preprocessing_for(folder, model, channels, size)
 
     def fetch(index: int) -> Tensors:
-        picture = open_picture(found.files[index])
+        picture = open_picture(found.files[index], side)
         with explained(f"Cannot prepare {found.files[index]}"):
             return {spec.name: _fitted(as_tensor(preprocessing.apply(picture))[None], spec)}
 
@@ -129,7 +132,9 @@ def _from_pictures(
 def _from_columns(columns: dict[str, Column] | list[Column], specs: list[TensorSpec]) -> Samples:
     inputs = dict(zip((spec.name for spec in specs), _in_order(columns, specs), strict=True))
     for spec in specs:
-        if len(inputs[spec.name].shape) == len(spec.shape) - 1:  # one sample, with no batch axis
+        shape = inputs[spec.name].shape
+        check_size(shape[len(shape) == len(spec.shape) :])
+        if len(shape) == len(spec.shape) - 1:  # one sample, with no batch axis
             inputs[spec.name] = open_columns(as_tensor(inputs[spec.name].read(...))[None])[0]  # type: ignore[index]
         _check_shape(inputs[spec.name].shape, spec)
     leading = [spec for spec in specs if spec.shape]
@@ -154,7 +159,8 @@ def _from_columns(columns: dict[str, Column] | list[Column], specs: list[TensorS
     fetch(0)  # what does not fit is refused before any work
     named = columns if isinstance(columns, Mapping) else {}
     spare = {name: column for name, column in named.items() if column not in inputs.values()}
-    return Samples(specs, batched, fetch, np.arange(count), labels_in(spare, count))
+    labels, notes = labels_in(spare, count)
+    return Samples(specs, batched, fetch, np.arange(count), labels, notes=notes)
 
 
 def _in_order(columns: dict[str, Column] | list[Column], specs: list[TensorSpec]) -> list[Column]:
@@ -163,8 +169,8 @@ def _in_order(columns: dict[str, Column] | list[Column], specs: list[TensorSpec]
         values = columns
     elif set(names) <= set(columns):
         values = [columns[name] for name in names]
-    elif len(names) == 1 and len(found := without_labels(columns)) == 1:
-        values = list(found.values())
+    elif len(names) == 1 and len(found := _fitting(possible_inputs(columns), specs[0])) == 1:
+        values = found
     elif all(re.fullmatch(r"arr_\d+", key) for key in columns):
         values = list(columns.values())
     else:
@@ -180,8 +186,10 @@ def _in_order(columns: dict[str, Column] | list[Column], specs: list[TensorSpec]
     return values
 
 
-def without_labels(columns: Mapping[str, Column]) -> dict[str, Column]:
-    return {n: c for n, c in columns.items() if n not in LABEL_NAMES} or dict(columns)
+def _fitting(columns: Mapping[str, Column], spec: TensorSpec) -> list[Column]:
+    """Beside an input there may be indices or weights, which have fewer axes."""
+    fitting = [column for column in columns.values() if len(column.shape) == len(spec.shape)]
+    return fitting or list(columns.values())
 
 
 def _check_shape(shape: Sequence[int], spec: TensorSpec) -> None:
