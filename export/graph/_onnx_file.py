@@ -32,6 +32,8 @@ def load_onnx(path: PathLike) -> ir.Model:
         elif isinstance(tensor, ir.serde.TensorProtoTensor):
             with explained(f"The tensor {tensor.name!r} in {path} is damaged"):
                 onnx.checker.check_tensor(tensor.raw)
+                if 0 < len(tensor.raw.raw_data) < tensor.nbytes:
+                    raise ValueError("it holds fewer values than its shape says")
     for graph in model.graphs():
         for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
             if value is not None and value.name and not _is_defined(value):

@@ -160,7 +160,7 @@ def check_weights(model: nn.Module) -> list[str]:
 def named_outputs(result: Any) -> Tensors:
     """Tensors in the order that torch.export gives them, named by key, field or position."""
     outputs = {}
-    leaves = pytree.tree_flatten_with_path(result)[0]
+    leaves = pytree.tree_flatten_with_path(_with_plain_dicts(result))[0]
     for index, (path, leaf) in enumerate(leaves):
         if isinstance(leaf, torch.Tensor):
             parts = [str(key).strip("[].'\"") for key in path]
@@ -176,6 +176,15 @@ def named_outputs(result: Any) -> Tensors:
     if not outputs:
         raise ExportError("The model returns no tensor in eval mode.")
     return outputs
+
+
+def _with_plain_dicts(result: Any) -> Any:
+    """Not every library that registers its own kind of dict tells torch the keys."""
+    return pytree.tree_map(
+        lambda x: {k: _with_plain_dicts(v) for k, v in x.items()} if isinstance(x, dict) else x,
+        result,
+        is_leaf=lambda x: isinstance(x, dict),
+    )
 
 
 def run_model(model: nn.Module, inputs: Tensors) -> Tensors:

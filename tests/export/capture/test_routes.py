@@ -120,7 +120,7 @@ def test_none_bools_and_numbers_are_fixed_in_the_graph(path):
 def test_attention_with_a_row_that_is_wholly_masked(path, as_float):
     def forward(self, x):
         mask = x[:, None, :, :1] > x[:, None, None, :, 0]  # the smallest sees nothing
-        mask = torch.where(mask, 0, -torch.inf).to(x.dtype) if as_float else mask
+        mask = mask.to(x.dtype).log() if as_float else mask
         return F.scaled_dot_product_attention(*[x[:, None]] * 3, mask)
 
     export(Composed(forward), torch.randn(2, 4, 8), path)

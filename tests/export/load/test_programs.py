@@ -20,8 +20,8 @@ class Varied(nn.Module):
 
     def forward(self, x, kind="tanh"):
         y = nn.functional.gelu(self.dense(x) + self.constant, approximate=kind)
-        y = y.reshape(x.shape[0] // 2, -1)
-        return {"a": torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)), "b": y.nonzero()}
+        pairs = y.reshape(x.shape[0] // 2, -1)
+        return {"a": torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)), "b": pairs.nonzero()}
 
 
 @pytest.fixture(scope="module")
