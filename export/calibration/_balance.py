@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from ..graph._nodes import op_type
 from ..passes.quantise._equalise import (
     Stretch,
     divide,
@@ -66,9 +67,12 @@ def _best_factors(
     if not readers:
         return None
     # A layer's input holds the noise of its own rounding, and that of its summands'.
+    # So it does that of a leaky ReLU's input, which reaches far below what comes out.
+    leaking = [v for v in stretch.values if any(op_type(n) == "LeakyRelu" for n, _ in v.uses())]
+    earlier = ([*summands(layer.input), *leaking] for layer in readers)
     sources = [
-        [seen[layer.input], *(seen[v] for v in summands(layer.input) if v in rounded and v in seen)]
-        for layer in readers
+        [seen[layer.input], *(seen[v] for v in values if v in rounded and v in seen)]
+        for layer, values in zip(readers, earlier, strict=True)
     ]
     candidates = np.stack([shares**power for shares in _shares(sources) for power in _POWERS])
     pairs = zip(readers, sources, strict=True)

@@ -1,7 +1,6 @@
 """Returns the most harmful layers to floats until the accuracy holds, on unseen samples."""
 
 import math
-from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -9,13 +8,11 @@ import onnx_ir as ir
 
 from ..core._errors import ExportError
 from ..core._progress import step
-from ..load._inputs import as_feeds
-from ..load._samples import Batch, Samples
-from ..parity._task import unclear_labels
+from ..load._samples import Samples
 from ..report import Budget
-from ..runtimes._onnxruntime import run_session, session_of
-from ._harm import Harm, steady_outputs
+from ._harm import Harm
 from ._quantiser import Quantiser
+from ._scores import Scores, by_sample, winners_in
 
 MOST_CALIBRATION, LEAST_CALIBRATION = 256, 32
 
@@ -37,29 +34,23 @@ def split_for(samples: Samples, max_drop: float | None) -> tuple[Samples, Sample
 
 
 def search(
-    quantiser: Quantiser, calibration: Samples, unseen: Samples, max_drop: float
+    quantiser: Quantiser, calibration: Samples, unseen: Samples, scores: Scores, max_drop: float
 ) -> tuple[list[ir.Node], Budget, list[str]]:
     """The layers that stay quantised, how the budget fares, and notes."""
-    output = _scores_of(quantiser.model)
-    Harm(quantiser, calibration, output).measure_each()
+    Harm(quantiser, calibration, scores.output).measure_each()
     ranked = sorted(quantiser.layers, key=lambda node: -quantiser.harm[node])
-    with step("Running the model on the unseen samples"):
-        before = [(_winners(y), y.shape) for y in _outputs(quantiser.model, unseen, output)]
-    unclear = "its output is not shaped (samples, classes)"
-    if all(len(shape) == 1 for _, shape in before):
-        unclear = unclear_labels(unseen, before[0][1][0])
-    labels = None if unclear or unseen.labels is None else unseen.labels[unseen.order]
+    labels, unclear = scores.labels, scores.unclear
 
     @cache
     def trial(returned: int) -> Budget:
         with step(f"Trying with {returned} layers in floats") as done:
             losses = []
-            results = _outputs(quantiser.build(ranked[returned:]), unseen, output)
-            for index, (y, (old, _)) in enumerate(zip(results, before, strict=True)):
+            results = by_sample(quantiser.build(ranked[returned:]), unseen, scores.output)
+            for index, (y, old) in enumerate(zip(results, scores.winners, strict=True)):
                 if labels is None:
-                    losses.append(np.mean(_winners(y) != old))
+                    losses.append(np.mean(winners_in(y) != old))
                 else:
-                    losses.append(int(old == labels[index]) - int(_winners(y) == labels[index]))
+                    losses.append(int(old == labels[index]) - int(winners_in(y) == labels[index]))
                 done(len(losses) / len(unseen))
         drop, error = 100 * np.mean(losses), 100 * np.std(losses) / math.sqrt(len(losses))
         measure = "agreement" if labels is None else "top-1"
@@ -77,35 +68,3 @@ def search(
         trial(returned),
         [remark] if unclear and unseen.labels is not None else [],
     )
-
-
-def _scores_of(model: ir.Model) -> str:
-    for value in steady_outputs(model):
-        is_scores = value.shape is None or (
-            len(value.shape) > 1 and 1 not in (value.shape[-1 if len(value.shape) == 3 else 1],)
-        )
-        if is_scores:
-            return value.name or ""
-    raise ExportError(
-        "--max-drop needs an output with a score for each of several classes, and the model has "
-        "none. Leave it out, and judge the result by the task's own figure."
-    )
-
-
-def _outputs(model: ir.Model, samples: Samples, output: str) -> Iterator[np.ndarray]:
-    """Sample by sample."""
-    session = session_of(model, optimised=True)
-    for batch in samples.batches():
-        yield from _by_sample(run_session(session, as_feeds(batch.inputs))[output], batch, samples)
-
-
-def _by_sample(y: np.ndarray, batch: Batch, samples: Samples) -> np.ndarray:
-    if not samples.batched or len(y) != len(batch.inputs[samples.batched[0]]):
-        raise ExportError("--max-drop needs an output whose first axis is the batch.")
-    return y[: batch.samples].astype(np.float32)
-
-
-def _winners(scores: np.ndarray) -> np.ndarray:
-    """Of one sample. Classes come last for a sequence, and else first. A map is thinned out."""
-    found = np.ravel(scores.argmax(-1 if scores.ndim == 2 else 0))
-    return found[:: 1 + len(found) // 1024].astype(np.int32).squeeze()

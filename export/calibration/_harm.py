@@ -82,7 +82,7 @@ def worth_quantising(quantiser: Quantiser, samples: Samples) -> list[ir.Node]:
         return layers
     harm = Harm(quantiser, samples, outputs[0].name or "")
     harmless = _HARMLESS[quantiser.scheme.target]
-    with step("Rounding the weights"):
+    with step("Measuring the harm of all layers together"):
         if harm.of(layers) <= harmless:
             return layers
     harm.measure_each()

@@ -1,34 +1,90 @@
-"""The largest value of each activation, from a run of the fp32 graph."""
+"""How far each activation of an fp32 graph reaches: on the data, and on what else may come."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
-from ..graph._nodes import node_like
-from ..runtimes._backend import Arrays
+from ..core._errors import ExportError
+from ..graph._nodes import attribute, node_like, op_type
+from ..load._inputs import Tensors, as_feeds
+from ..load._samples import Samples
+from ..load._stress import extreme_inputs
 from ..runtimes._onnxruntime import run_session, session_of
 
+_DEVIATIONS = 8  # that real activations reach from their mean
+_TINY = 2**-14  # below it, fp16 loses digits
 
-def measure_peaks(model: ir.Model, batches: Iterable[Arrays]) -> dict[str, float]:
+
+@dataclass
+class Statistics:
+    """What the batch norms remember of the training data."""
+
+    reach: dict[str, float] = field(default_factory=dict)  # of their inputs and outputs, by name
+    gain: float = 1.0  # how many times as large as the example that data was
+
+
+def read_statistics(model: ir.Model, samples: Samples) -> Statistics:
+    """Before folding, which keeps the name of each value that it leaves as it was."""
+    found, first = Statistics(), None
+    for node in (node for node in model.graph if op_type(node) == "BatchNormalization"):
+        tensors = [value and ir.convenience.get_const_tensor(value) for value in node.inputs[1:]]
+        if (x := node.inputs[0]) is None or any(tensor is None for tensor in tensors):
+            continue
+        weight, bias, mean, variance = (np.abs(t.numpy(), dtype=np.float64) for t in tensors)  # type: ignore[union-attr]
+        spread = np.sqrt(variance / (variance + attribute(node, "epsilon", 1e-5)))
+        found.reach[x.name or ""] = float((mean + _DEVIATIONS * np.sqrt(variance)).max())
+        found.reach[node.outputs[0].name or ""] = float(
+            (bias + _DEVIATIONS * weight * spread).max()
+        )
+        first = first or (x, float((mean + np.sqrt(variance)).max()))
+    if first and first[0].dtype == ir.DataType.FLOAT:
+        example = next(samples.batches()).inputs
+        peak = _Probe(model, [first[0].name or ""]).peaks(extreme_inputs(example), True)[0]
+        found.gain = max(3 * first[1] / peak, 1) if peak > 0 else 1
+    return found
+
+
+def measure_peaks(
+    model: ir.Model, samples: Samples, statistics: Statistics | None = None
+) -> dict[str, float]:
     """The largest magnitude of each fp32 activation, by name."""
-    probe = model.clone()
-    graph = probe.graph
-    values = [
-        v
-        for v in (*graph.inputs, *(v for n in graph for v in n.outputs))
-        if v.dtype == ir.DataType.FLOAT
-    ]
-    graph.outputs.clear()
-    for value in values:
-        magnitude = node_like(value, "Abs", [value])
-        peak = node_like(value, "ReduceMax", magnitude.outputs, {"keepdims": 0})
-        peak.outputs[0].shape = ir.Shape([])
-        graph.extend([magnitude, peak])
-        graph.outputs.append(peak.outputs[0])
-    if not values:
+    values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
+    names = [value.name or "" for value in values if value.dtype == ir.DataType.FLOAT]
+    if not names:
         return {}
-    session, peaks = session_of(probe, optimised=False), np.zeros(len(values))
-    for feeds in batches:
-        peaks = np.maximum(peaks, list(run_session(session, feeds).values()))
-    return {value.name or "": float(peak) for value, peak in zip(values, peaks, strict=True)}
+    probe, statistics = _Probe(model, names), statistics or Statistics()
+    seen = probe.peaks((batch.inputs for batch in samples.batches()), False)
+    example = next(samples.split(2)[0].batches()).inputs
+    extreme = probe.peaks(extreme_inputs(example, statistics.gain, samples.is_example), True)
+    extreme = np.maximum(extreme, [statistics.reach.get(name, 0) for name in names])
+    # What is tiny on the data needs its digits, however large it may get.
+    peaks = np.where((seen > 0) & (seen < _TINY / 8), seen, np.maximum(seen, extreme))
+    return dict(zip(names, peaks.tolist(), strict=True))
+
+
+class _Probe:
+    def __init__(self, model: ir.Model, names: list[str]) -> None:
+        probe = model.clone()
+        graph, values = probe.graph, ir.convenience.create_value_mapping(probe.graph)
+        graph.outputs.clear()
+        for value in (values[name] for name in names):
+            magnitude = node_like(value, "Abs", [value])
+            peak = node_like(value, "ReduceMax", magnitude.outputs, {"keepdims": 0})
+            peak.outputs[0].shape = ir.Shape([])
+            graph.extend([magnitude, peak])
+            graph.outputs.append(peak.outputs[0])
+        passes.RemoveUnusedNodesPass()(probe)
+        self._session, self._count = session_of(probe, optimised=False), len(names)
+
+    def peaks(self, batches: Iterable[Tensors], made_up: bool) -> np.ndarray:
+        """A made-up input may lie outside what the model takes, and then tells nothing."""
+        peaks = np.zeros(self._count)
+        for inputs in batches:
+            with suppress(*[ExportError] * made_up):
+                found = np.array(list(run_session(self._session, as_feeds(inputs)).values()))
+                peaks = np.maximum(peaks, np.nan_to_num(found, posinf=0) if made_up else found)
+        return peaks

@@ -1,7 +1,9 @@
 """Calibrates once, and then writes the graph with any set of its layers quantised."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -10,7 +12,6 @@ from ..core._progress import step
 from ..graph._marks import Mark, layer_name
 from ..graph._nodes import op_type, required_input
 from ..graph._terms import read_terms, write_terms
-from ..load._inputs import as_feeds
 from ..load._samples import Samples
 from ..passes._precision import lower_precision
 from ..passes._simplify import name_nodes
@@ -19,6 +20,7 @@ from ..passes.quantise._insert import RoundedWeight, insert_bias, insert_pairs, 
 from ..passes.quantise._layers import Layer, obstacle, products
 from ..passes.quantise._padding import pad_channels
 from ..passes.quantise._placement import place
+from ..passes.quantise._rewrites import keep_from_rewrites
 from ..report import KeptInFp32, QuantisedLayer
 from ._balance import equalise
 from ._observe import multiply_adds, observe
@@ -29,6 +31,7 @@ from ._weights import round_layer
 
 _NUMBER_KEY = "trainops.number"  # finds a node again in a copy of the graph
 _SAMPLES_FOR_PEAKS = 64
+_FEW = 4  # layers, whose rounding is no step of its own
 
 
 class Quantiser:
@@ -63,8 +66,7 @@ class Quantiser:
         self.kept_in_fp32: list[KeptInFp32] = []
         if float_precision != "fp32":
             with step(f"Converting the rest to {float_precision}"):
-                batches = samples.split(_SAMPLES_FOR_PEAKS)[0].batches()
-                peaks = measure_peaks(model, (as_feeds(batch.inputs) for batch in batches))
+                peaks = measure_peaks(model, samples.split(_SAMPLES_FOR_PEAKS)[0])
                 self.kept_in_fp32 = lower_precision(
                     self._base, float_precision, peaks, cast_io, False
                 )
@@ -93,10 +95,11 @@ class Quantiser:
                 grids.update(dict.fromkeys(group, self._grids[known]))
         for value, grid in grids.items():
             insert_pairs([(n, i) for node, i in placement.uses[value] if (n := twin(node))], grid)
+        rounded = self._round_all([n for n in layers if twin(n)], grids, twin)
         for layer in map(Layer, layers):
             if (node := twin(layer.node)) is None:
                 continue
-            weight = self._rounded(layer, grids[layer.input], required_input(node))
+            weight = rounded[layer.node]
             insert_weight(node, weight)
             if weight.bias is not None and (at := layer.bias_place()) and (owner := twin(at[0])):
                 input_step = required_input(required_input(node).producer(), 1).const_value.numpy()  # type: ignore[arg-type,union-attr]
@@ -106,8 +109,9 @@ class Quantiser:
                 )
         if self.scheme.for_cpu:
             pad_channels(result)
-        name_nodes(result)
         write_terms(result, replace(read_terms(result), target=self.scheme.target))
+        keep_from_rewrites(result)
+        name_nodes(result)
         return result
 
     def rescaled(self, marks: list[Mark]) -> list[Mark]:
@@ -129,14 +133,24 @@ class Quantiser:
         ]
         return sorted(found, key=lambda layer: -(layer.harm or 0))
 
-    def _rounded(self, layer: Layer, grid: Grid, x: ir.Value) -> RoundedWeight:
-        if self._weights.get(layer.node, (None,))[0] != grid:
-            assert x.dtype is not None
-            seen = self._seen[layer.input]
-            weight, harm = round_layer(layer, seen, grid, self.scheme, x.dtype.numpy())
-            self._weights[layer.node] = grid, weight
-            self.harm.setdefault(layer.node, harm)
-        return self._weights[layer.node][1]
+    def _round_all(
+        self,
+        nodes: list[ir.Node],
+        grids: Mapping[ir.Value, Grid],
+        twin: Callable[[ir.Node], Any],
+    ) -> dict[ir.Node, RoundedWeight]:
+        """A weight is rounded again only if its input's grid has changed."""
+        layers = [Layer(node) for node in nodes]
+        stale = [x for x in layers if self._weights.get(x.node, (None,))[0] != grids[x.input]]
+        with step("Rounding the weights") if len(stale) > _FEW else nullcontext() as done:
+            for index, layer in enumerate(stale):
+                grid, dtype = grids[layer.input], twin(layer.node).inputs[0].dtype.numpy()
+                weight, harm = round_layer(layer, self._seen[layer.input], grid, self.scheme, dtype)
+                self._weights[layer.node] = grid, weight
+                self.harm.setdefault(layer.node, harm)
+                if done:
+                    done((index + 1) / len(stale))
+        return {node: self._weights[node][1] for node in nodes}
 
 
 def _is_added(value: ir.Value) -> bool:

@@ -12,7 +12,7 @@ from ..core._errors import ExportError
 from ..graph._marks import write_marks
 from ..load._inputs import Tensors, call_arguments
 from ..report import Condition
-from ._attention import translations
+from . import _attention, _resampling
 from ._axes import BATCH, Axes
 from ._captured import Captured, explained_briefly, is_models_code, place_text, quiet
 from ._layers import module_outputs
@@ -45,7 +45,7 @@ def from_program(
             opset_version=opset,
             optimize=False,
             verbose=False,
-            custom_translation_table=translations(),
+            custom_translation_table=_attention.translations() | _resampling.translations(),
         )
     assert converted is not None and converted.exported_program is not None
     model = converted.model
@@ -65,7 +65,7 @@ def from_program(
         for axis, label in axes.get(value.name or "", {}).items():
             if value.shape is not None and isinstance(size := value.shape[axis], int):
                 raise ExportError(fixed_axis(value.name or "", axis, label, size, ""))
-    return Captured(model, "torch.export", _assumptions(program, labels))
+    return Captured(model, "torch.export", _assumptions(program, labels, is_given=not axes))
 
 
 def fixed_axis(name: str, axis: int, label: str, size: int, place: str) -> str:
@@ -93,7 +93,9 @@ def _check_dynamic(program: torch.export.ExportedProgram, inputs: list[str], axe
                 raise ExportError(fixed_axis(name, axis, label, int(size), place))
 
 
-def _assumptions(program: torch.export.ExportedProgram, labels: dict[str, str]) -> list[Condition]:
+def _assumptions(
+    program: torch.export.ExportedProgram, labels: dict[str, str], is_given: bool
+) -> list[Condition]:
     """torch.export checks these when its program runs. An ONNX file has lost them."""
     tensors = [x for x in _examples(program) if isinstance(x, torch.Tensor)]
     found: dict[str, Condition] = {}
@@ -102,4 +104,10 @@ def _assumptions(program: torch.export.ExportedProgram, labels: dict[str, str]) 
             rule = re.sub(r"\bs\d+\b", lambda symbol: labels[symbol[0]], rule).replace("math.", "")
             place = place_text(file, line, whole=False) if is_models_code(file) else ""
             found.setdefault(rule, Condition(rule, place))
+    for symbol, span in program.range_constraints.items() if is_given else ():
+        if label := labels.get(str(symbol)):
+            rules = [f"{label} >= {span.lower}"] * bool(span.lower > 2)
+            rules += [f"{label} <= {span.upper}"] * bool(span.upper < 2**31)
+            for rule in rules:
+                found.setdefault(rule, Condition(rule, "the program's range"))
     return sorted(found.values(), key=lambda condition: not condition.place)

@@ -1,29 +1,45 @@
 """Tries each way that torch has to turn a model into a graph."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..core._errors import ExportError, explained
 from ..load._inputs import Tensors, resized, with_batch
 from ..load._memory import check_memory
-from ..load._torch_model import Model, describe, inference_copy, run_model
+from ..load._torch_model import Model, describe, inference_copy, run_model, runs
 from ..report import TensorSpec
 from ._axes import BATCH, Axes, dynamic_axes
 from ._captured import Captured, place_of
+from ._fake_quantisers import with_frozen_quantisers
 from ._program import by_export, fixed_axis, from_program
 from ._torchscript import by_scripting, by_tracing
 
+_DEFORMABLE_OPSET = 19
 _PER_SAMPLE = "The model returns outputs of their own for each sample, so the batch size is fixed."
 
 
 def captures(
-    model: Model, inputs: Tensors, static_batch: bool, dynamic: Sequence[str], opset: int
+    model: Model,
+    inputs: Tensors,
+    static_batch: bool,
+    dynamic: Sequence[str],
+    opset: int,
+    may_raise_opset: bool,
 ) -> Iterator[Captured]:
     """torch.export's graph, or else each of the others in turn, which parity must then judge.
 
     Raises ExportError if there is none.
     """
+    if opset < _DEFORMABLE_OPSET and _is_deformable(model, inputs):
+        if not may_raise_opset:
+            raise ExportError(
+                f"A deformable convolution needs --opset {_DEFORMABLE_OPSET} or later."
+            )
+        opset = _DEFORMABLE_OPSET
     if isinstance(model, torch.export.ExportedProgram):
         if dynamic or static_batch:
             raise ExportError(
@@ -48,7 +64,9 @@ def captures(
     for route in routes:
         try:
             # A copy that has never run: YOLOs, for one, keep the last input's size.
-            captured = route(inference_copy(model), example, outputs, axes, opset)
+            captured = route(
+                with_frozen_quantisers(inference_copy(model)), example, outputs, axes, opset
+            )
         except ExportError as refusal:
             if route is by_export:
                 _check_takes_other_sizes(model, example, axes)
@@ -62,6 +80,25 @@ def captures(
             return
     if not found:
         raise ExportError("\n".join(map(str, refusals[:2]))) from refusals[0]
+
+
+def _is_deformable(model: Model, inputs: Tensors) -> bool:
+    if "torchvision" not in sys.modules:
+        return False
+    check_memory(model, inputs)
+    called = set()
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            called.add(getattr(func, "__name__", "").partition(".")[0])
+            return func(*args, **(kwargs or {}))
+
+    module = inference_copy(model)
+    with Watcher():
+        runs(module, inputs)
+    return "deform_conv2d" in called
 
 
 def _is_recurrent(model: Model) -> bool:

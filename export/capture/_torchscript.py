@@ -83,7 +83,14 @@ def by_scripting(
 
 
 def _converted(module: nn.Module, inputs: Tensors, axes: Axes, opset: int) -> ir.Model:
-    with scratch_folder() as folder, quiet(), _no_stdout(), torch.no_grad(), plain_attention():
+    with (
+        scratch_folder() as folder,
+        quiet(),
+        _silenced(1),
+        _silenced(2),
+        torch.no_grad(),
+        plain_attention(),
+    ):
         torch.onnx.export(
             module.eval(),
             tuple(x.clone() for x in inputs.values()),
@@ -102,16 +109,16 @@ def _converted(module: nn.Module, inputs: Tensors, axes: Axes, opset: int) -> ir
 
 
 @contextmanager
-def _no_stdout() -> Iterator[None]:
-    """When it fails, the exporter prints the whole graph from C++."""
+def _silenced(descriptor: int) -> Iterator[None]:
+    """From C++, the exporter warns of its internals, and prints the whole graph when it fails."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    kept = os.dup(descriptor)
     try:
         with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
+            os.dup2(nowhere.fileno(), descriptor)
         yield
     finally:
-        os.dup2(kept, 1)
+        os.dup2(kept, descriptor)
         os.close(kept)
 
 
@@ -174,7 +181,13 @@ class _Decisions(TorchFunctionMode):
         if name in _TO_PYTHON:
             stack = traceback.extract_stack()[:-1]
             frames = [frame for frame in stack if is_models_code(frame.filename)]
-            if frames and not (frames[-1].line or "").startswith(("assert ", "torch._assert")):
+            # torch's recurrent layers only check a packed sequence, which ONNX has a form for.
+            in_rnn = stack[-1].filename in (nn.modules.rnn.__file__, nn.utils.rnn.__file__)
+            if (
+                frames
+                and not in_rnn
+                and not (frames[-1].line or "").startswith(("assert ", "torch._assert"))
+            ):
                 if holds_data:
                     self.on_values.append(place_in(frames))
                 elif frames[-1] is stack[-1]:  # torch's own layers only check their input

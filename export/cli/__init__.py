@@ -13,7 +13,7 @@ from ._verify import verify
 
 app = typer.Typer(
     help="Export models to ONNX and TensorRT, and prove that they still compute the same thing.",
-    epilog="Exit 0: done and verified. 1: parity failed. 2: bad input or a missing component.",
+    epilog="Exit 0: done and verified. 1: parity failed or is inconclusive. 2: bad input.",
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,

@@ -72,7 +72,7 @@ def build(
     """Build a TensorRT engine, and its record OUT.engine.json, from an ONNX file."""
 
     def job() -> EngineReport:
-        from ..commands._triton import check_repository, write_triton_repository
+        from ..commands._triton import add_to_repository, check_repository
         from ..engine._build import build_engine
 
         flags = building.given()
@@ -80,7 +80,8 @@ def build(
             check_repository(output, triton)
         report = build_engine(onnx, output, **flags)
         if triton:
-            report.notes.append(f"Triton finds it in {write_triton_repository(output, triton)}.")
+            home, notes = add_to_repository(onnx, report, triton)
+            report.notes += [*notes, f"Triton finds it in {home}."]
         return report
 
     run(job)

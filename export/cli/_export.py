@@ -3,6 +3,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from ..core._errors import ExportError
 from ..report import ExportReport, ParityError
 from . import _options as options
 from ._build import EngineOptions
@@ -42,6 +43,7 @@ def export(
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
+    verbose: options.Verbose = False,
     engine: Annotated[
         Path | None, Option(metavar="FILE", help="Also build a TensorRT engine.")
     ] = None,
@@ -78,12 +80,12 @@ def export(
                 float_precision=float_precision,
                 max_drop=max_drop,
             )
-        except ParityError as failure:
-            assert isinstance(failure.report, ExportReport)
-            failure.report.notes[:0] = notes
+        except (ParityError, ExportError) as failure:
+            if isinstance(failure.report, ExportReport):
+                failure.report.notes[:0] = notes
             raise
         report.notes[:0] = notes
         return report
 
     outputs = [output, engine, options.record_of(engine), building.timing_cache]
-    run(job, reports, inputs=[*model.files(), inputs.data], outputs=outputs)
+    run(job, reports, verbose=verbose, inputs=[*model.files(), inputs.data], outputs=outputs)

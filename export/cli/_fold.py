@@ -16,6 +16,7 @@ def fold(
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Fold the batch norms of an ONNX file, and verify the result."""
 
@@ -26,4 +27,4 @@ def fold(
         return _fold.fold(source, output, inputs=given, tolerance=tolerance, check=check)
 
     sources = [inputs.data, options.unless_replaced(source, output)]
-    run(job, reports, inputs=sources, outputs=[output])
+    run(job, reports, verbose=verbose, must_run=check, inputs=sources, outputs=[output])

@@ -19,6 +19,7 @@ Reports = Annotated[
     list[Path] | None,
     Option("--report", metavar="FILE", help="Save the report as .json or .html. Repeats."),
 ]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Print every row of the report.")]
 
 
 def record_of(engine: Path | None) -> Path | None:

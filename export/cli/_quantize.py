@@ -33,6 +33,7 @@ def quantize(
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Fold an ONNX file, quantise it on real data, and verify the result."""
 
@@ -55,4 +56,4 @@ def quantize(
         )
 
     sources = [inputs.data, options.unless_replaced(source, output)]
-    run(job, reports, inputs=sources, outputs=[output])
+    run(job, reports, verbose=verbose, inputs=sources, outputs=[output])

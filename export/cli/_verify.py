@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from ..core._files import existing_file
-from ..report import ParityError, ParityReport
+from ..report import ParityReport
 from . import _options as options
 from ._data import InputOptions
 from ._model import ModelOptions
@@ -21,6 +21,7 @@ def verify(
     ] = None,
     tolerance: options.Tolerance = None,
     reports: options.Reports = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Compare an exported file with its PyTorch model, layer by layer."""
 
@@ -32,9 +33,7 @@ def verify(
         module, notes = model.load()
         report = _verify.verify(module, artifact, given, backend=backend, tolerance=tolerance)
         report.notes[:0] = notes
-        if report.status == "failed":
-            raise ParityError(report)
         return report
 
     sources = [*model.files(), inputs.data, artifact, options.record_of(artifact)]
-    run(job, reports, must_run=True, inputs=sources)
+    run(job, reports, verbose=verbose, must_run=True, inputs=sources)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from ..calibration._budget import split_for
-from ..calibration._peaks import measure_peaks
+from ..calibration._peaks import measure_peaks, read_statistics
 from ..capture._captured import Captured
 from ..capture._routes import captures
 from ..core._errors import ExportError, check_choice, listing
@@ -19,12 +19,13 @@ from ..core._progress import step
 from ..engine._build import build_engine, check_engine_options
 from ..engine._profile import resolve_profile
 from ..engine._record import record_path
+from ..graph._guard import guarded
 from ..graph._marks import read_marks, write_marks
 from ..graph._onnx_file import save_onnx
 from ..graph._specs import input_specs, quantised_as, tensor_specs
-from ..graph._terms import read_terms, write_terms
+from ..graph._terms import Terms, read_terms, write_terms
 from ..load._example import example_for
-from ..load._inputs import Inputs, as_feeds, as_specs
+from ..load._inputs import Inputs, as_specs
 from ..load._samples import Data, Samples
 from ..load._torch_model import (
     Model,
@@ -34,11 +35,13 @@ from ..load._torch_model import (
     inference_copy,
     split_constants,
 )
+from ..parity._sizes import check_axes_stay_free
 from ..parity._tolerance import check_tolerance
 from ..passes._precision import lower_precision
 from ..passes.fold import fold_graph
 from ..passes.plugins._batch_norm import insert_batch_norm_plugins
 from ..report import Condition, EngineReport, ExportReport, ParityError
+from ..timing._latency import cpu_latency
 from ._quantize import (
     KEPT_AS_TRAINED,
     QDQ_OPSET,
@@ -50,7 +53,7 @@ from ._quantize import (
     raise_unless_passed,
     settings_for,
 )
-from ._triton import check_repository, write_triton_repository
+from ._triton import add_to_repository, check_repository
 from ._verify import verified
 
 T = TypeVar("T")
@@ -120,8 +123,6 @@ def export(
         )
     model, example_inputs = split_constants(model, example_inputs)
     notes = check_weights(inference_copy(model))
-    if data is None and precision == "fp16":
-        notes.append("Ranges were measured on the example only. Give real data too.")
     example = example_for(model, example_inputs, data)
     job = _Job(model, str(path), batch_norm, precision, cast_io, settings, check, tolerance, notes)
 
@@ -136,22 +137,36 @@ def export(
         return job.write_floats(captured, samples, draft), samples
 
     with staged(path) as draft:
-        found = captures(model, example.inputs, static_batch, dynamic, opset or least_opset)
+        found = captures(
+            model, example.inputs, static_batch, dynamic, opset or least_opset, opset is None
+        )
         graph, (report, samples) = _first_that_passes(found, attempt)
+        # A CPU only emulates the other precisions, so its time would mislead.
+        for_cpu = settings.scheme.for_cpu if settings else report.precision == "fp32"
+        if check and for_cpu and batch_norm != "plugin":
+            report.latency = cpu_latency(draft, samples)
         if job.calibrates(graph):
+            in_fp32, report.latency = report.latency, None
             job.write_quantised(graph, samples, report, draft)
+            if in_fp32:
+                report.latency = replace(cpu_latency(draft, samples), fp32_ms=in_fp32.ms)
         report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
-    if engine is not None:
-        run = partial(verified, model, data=samples, backend="tensorrt", tolerance=tolerance)
-        try:
+    try:
+        if engine is not None:
+            run = partial(verified, model, data=samples, backend="tensorrt", tolerance=tolerance)
             report.engine = build_engine(
                 path, engine, check=run if check else None, **engine_options
             )
-        except ParityError as failure:
-            assert isinstance(failure.report, EngineReport)
-            raise ParityError(replace(report, engine=failure.report)) from None
-    if triton is not None:
-        report.triton = str(write_triton_repository(engine or path, triton))
+        if triton is not None:
+            home, notes = add_to_repository(path, report.engine, triton)
+            report.triton, report.notes = str(home), report.notes + notes
+    except ParityError as failure:
+        assert isinstance(failure.report, EngineReport)
+        report.notes.append(f"{path} was written, and only its engine failed.")
+        raise ParityError(replace(report, engine=failure.report)) from None
+    except ExportError as error:
+        report.notes.append(f"{path} was written, but the next step failed. {error}")
+        raise ExportError(f"{error}\n{path} itself was written.", report=report) from error
     return report
 
 
@@ -226,6 +241,9 @@ class _Job:
         if captured.route != "torch.export" and not self.check:
             problem = f"Only parity makes {captured.route} safe. Leave out --no-verify."
             raise ExportError(" ".join([problem, *captured.notes[-1:]]))
+        if quantised_as(graph):  # by training
+            target = self.settings.scheme.target if self.settings else "tensorrt"
+            write_terms(graph, Terms(target=target))
         report = self._optimise(graph, samples)
         report.captured_by, report.notes = captured.route, self.notes + captured.notes
         if quantised_as(graph):
@@ -234,17 +252,25 @@ class _Job:
         is_static = all(isinstance(size, int) for spec in report.inputs for size in spec.shape[:1])
         if is_static and isinstance(self.model, torch.export.ExportedProgram):
             report.notes.append("The captured model fixes the batch size.")
-        untried = [] if self.check else [a for a in captured.assumptions if a.place]
-        report.notes += [f"The file may be right only where {condition}." for condition in untried]
-        self._save(graph, untried, draft)
-        if self.check:
+        self._save(graph, [], draft)
+        # Even unchecked, a file must not take sizes at which the model runs other code.
+        if self.check or any(assumption.place for assumption in captured.assumptions):
             axes = {size for spec in samples.specs for size in spec.shape if isinstance(size, str)}
             assumed = captured.assumptions + [Condition(f"{axis} != 1") for axis in sorted(axes)]
-            data, tolerance = (samples, self.tolerance) if is_final else (samples.split(2)[0], None)
-            report.parity = verified(self.model, draft, data, "onnxruntime", tolerance, assumed)
-            raise_unless_passed(report)
-            if report.parity.conditions:
-                self._save(graph, report.parity.conditions, draft)
+            data, tolerance = samples.split(2)[0], None
+            if is_final and self.check:
+                data, tolerance = samples, self.tolerance
+            parity = verified(self.model, draft, data, "onnxruntime", tolerance, assumed)
+            if parity.conditions:
+                check_axes_stay_free(parity.conditions, samples)
+                self._save(graph, parity.conditions, draft)
+            if self.check and parity.conditions:  # those are other bytes
+                parity = verified(self.model, draft, data, "onnxruntime", tolerance)
+            if self.check:
+                report.parity = parity
+                raise_unless_passed(report, is_final)
+            else:
+                report.notes += [f"The file runs only where {rule}." for rule in parity.conditions]
         return report
 
     def write_quantised(
@@ -255,7 +281,7 @@ class _Job:
         write_marks(result, marks)
         for earlier in draft.parent.iterdir():  # the floats may have needed a side file
             earlier.unlink()
-        save_onnx(result, draft)
+        save_onnx(guarded(result), draft)
         report.inputs, report.outputs = input_specs(result), tensor_specs(result.graph.outputs)
         if self.check:
             report.parity = verified(self.model, draft, samples, "onnxruntime", self.tolerance)
@@ -264,13 +290,13 @@ class _Job:
     def _optimise(self, graph: ir.Model, samples: Samples) -> ExportReport:
         """Folding comes before precision, so that each weight is rounded from its folded value."""
         marks, as_plugins, kept = read_marks(graph), self.batch_norm == "plugin", []
+        from_example = self.precision == "fp16" and samples.is_example
+        statistics = read_statistics(graph, samples) if from_example else None
         with step("Folding"):
             folding = fold_graph(graph, self.path, keep=self.batch_norm != "fold")
         if self.precision in ("fp16", "bf16"):
             with step(f"Converting to {self.precision}"):
-                peaks = measure_peaks(
-                    graph, (as_feeds(batch.inputs) for batch in samples.batches())
-                )
+                peaks = measure_peaks(graph, samples, statistics)
                 kept = lower_precision(graph, self.precision, peaks, self.cast_io, as_plugins)
         write_marks(graph, marks)
         if as_plugins:
@@ -285,4 +311,4 @@ class _Job:
         if isinstance(self.model, WithConstants):
             terms.arguments, terms.constants = self.model.arguments, self.model.constants
         write_terms(graph, terms)
-        save_onnx(graph, draft)
+        save_onnx(guarded(graph), draft)

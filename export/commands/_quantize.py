@@ -9,9 +9,11 @@ from onnxscript import version_converter
 from ..calibration._budget import search, split_for
 from ..calibration._harm import worth_quantising
 from ..calibration._quantiser import Quantiser
+from ..calibration._scores import find_scores
 from ..core._errors import ExportError, check_choice, explained
 from ..core._files import PathLike, check_outputs, existing_file, scratch_folder, staged
 from ..core._progress import step
+from ..graph._guard import guarded
 from ..graph._marks import Mark, layer_name, read_marks, write_marks
 from ..graph._onnx_file import check_spares_source, load_onnx, save_onnx
 from ..graph._specs import input_specs, precision_of, quantised_as
@@ -23,6 +25,7 @@ from ..passes.fold import fold_graph
 from ..passes.quantise._grid import Scheme
 from ..passes.quantise._layers import products
 from ..report import ExportReport, ParityError, Quantisation, QuantizeReport
+from ..timing._latency import cpu_latency
 
 QUANTISED = ("int8", "fp8")
 QDQ_OPSET = 19  # the first whose Q and DQ take fp16 and fp8
@@ -101,14 +104,14 @@ def quantize(
             report = QuantizeReport(str(onnx_out), fold_graph(model, str(onnx_out)))
         if marks:
             write_marks(model, marks)
-        save_onnx(model, folded := draft if is_trained else folder / "folded.onnx")
+        save_onnx(guarded(model), folded := draft if is_trained else folder / "folded.onnx")
         if check:
             with step("Comparing the folded graph with the source"):
                 few = samples if is_trained else samples.split(2)[0]
                 report.parity = compare_files(
                     source, folded, few, tolerance if is_trained else None
                 )
-            raise_unless_passed(report)
+            raise_unless_passed(report, is_final=is_trained)
         if is_trained:
             report.notes.append(KEPT_AS_TRAINED)
         else:
@@ -117,10 +120,13 @@ def quantize(
             result, rescaled = quantised(model, own or layers, samples, settings, report)
             if own:
                 write_marks(result, rescaled)
-            save_onnx(result, draft)
+            save_onnx(guarded(result), draft)
             if check:
                 report.parity = compare_files(folded, draft, samples, tolerance, rescaled)
                 raise_unless_passed(report)
+            if check and settings.scheme.for_cpu:
+                fp32_ms = cpu_latency(folded, samples).ms
+                report.latency = replace(cpu_latency(draft, samples), fp32_ms=fp32_ms)
         report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
     return report
 
@@ -135,15 +141,15 @@ def quantised(
     """From a folded fp32 graph. Fills in the report, and raises if the budget cannot hold."""
     calibration, unseen = split_for(samples, settings.max_drop)
     scheme, budget, report.parity = settings.scheme, None, None
+    scores = None if settings.max_drop is None else find_scores(model, unseen)
     quantiser = Quantiser(model, calibration, scheme, settings.float_precision, settings.cast_io)
-    if settings.max_drop is None:
+    if settings.max_drop is None or scores is None:
         layers, reason = worth_quantising(quantiser, calibration), "it does much harm for its size"
     else:
         reason = "the accuracy budget needs it"
-        layers, budget, notes = search(quantiser, calibration, unseen, settings.max_drop)
+        layers, budget, notes = search(quantiser, calibration, unseen, scores, settings.max_drop)
         report.notes += notes
-    with step("Rounding the weights"):
-        result = quantiser.build(layers)
+    result = quantiser.build(layers)
     report.kept_in_fp32 = quantiser.kept_in_fp32
     report.quantisation = Quantisation(
         scheme.precision,
@@ -187,10 +193,11 @@ def keeps_own_nodes(model: ir.Model, settings: Settings) -> bool:
     return bool(own)
 
 
-def raise_unless_passed(report: ExportReport | QuantizeReport) -> None:
+def raise_unless_passed(report: ExportReport | QuantizeReport, is_final: bool = True) -> None:
+    """A check on a few samples, before the one on all of them, may be inconclusive."""
     assert report.parity is not None
     report.parity = replace(report.parity, artifact=report.path)
-    if not report.parity.passed:
+    if not report.parity.passed and (is_final or report.parity.status != "inconclusive"):
         report.notes.append(f"{report.path} was not written.")
         raise ParityError(report)
 

@@ -2,10 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class ExportError(Exception):
-    """Bad input or a missing component. The message names the cause and the fix."""
+    """Bad input or a missing component. The message names the cause and the fix.
+
+    `report` describes what was written before the error, if anything was.
+    """
+
+    def __init__(self, *message: object, report: Any = None) -> None:
+        super().__init__(*message)
+        self.report = report
 
 
 @contextmanager

@@ -12,9 +12,11 @@ import onnx_ir as ir
 
 from ..core._errors import ExportError
 from ..core._files import PathLike, existing_file, scratch_folder, staged
-from ..graph._onnx_file import load_onnx, side_files
+from ..graph._guard import guarded
+from ..graph._onnx_file import load_onnx, save_onnx, side_files
 from ..graph._specs import input_specs, precision_of, quantised_as, tensor_specs
 from ..graph._terms import read_terms
+from ..passes._for_tensorrt import respell_for_tensorrt
 from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
 from ._process import run_builder
@@ -63,7 +65,7 @@ def build_engine(
     model = load_onnx(source)
     _check_distinct(model, source, engine, cache)
     inputs = input_specs(model)
-    profile, notes = resolve_profile(inputs, batch, ranges or {})
+    profile, notes = resolve_profile(inputs, batch, ranges or {}, read_terms(model).conditions)
     if turing and {precision_of(model), quantised_as(model)} & {"bf16", "fp8"}:
         raise ExportError("Turing cards have neither bf16 nor fp8. Export in fp16 or int8.")
     if cache and edition == "tensorrt-rtx":
@@ -73,9 +75,11 @@ def build_engine(
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         draft = stack.enter_context(staged(engine))
+        respell_for_tensorrt(respelled := guarded(model).clone())
+        save_onnx(respelled, scratch / "model.onnx")  # in which no axis is named "?" either
         job = {
             "module": MODULES[edition],
-            "onnx": str(source),
+            "onnx": str(scratch / "model.onnx"),
             "engine": str(draft),
             "shapes": {spec.name: profile_shapes(spec, profile) for spec in inputs},
             "tf32": tf32,

@@ -75,7 +75,8 @@ def parse(parser: Any, path: str) -> None:
 
 def describe(error: Any) -> str:
     place = f"Node {error.node_name()!r} ({error.node_operator()}): " if error.node() >= 0 else ""
-    return place + error.desc().rstrip(". \n") + "."
+    cause = error.desc().partition("[checkMacros")[0]  # without a GPU, CUDA's own error follows
+    return place + cause.rstrip(". \n") + "."
 
 
 def add_profile(builder: Any, network: Any, config: Any, shapes: dict[str, Any]) -> None:

@@ -68,6 +68,10 @@ def _explain(events: dict[str, list[Any]], status: int) -> str:
 
 def _environment(module: str, scratch: Path) -> dict[str, str]:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    torch = sys.modules.get("torch")  # which alone can have made another GPU current
+    if torch and torch.cuda.is_initialized():
+        index, visible = torch.cuda.current_device(), environment.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
     # To look up a plugin, the RTX parser opens libtensorrt_rtx.so. Its wheel has only .so.1.
     libraries = importlib.util.find_spec(f"{module}_libs")
     if libraries and libraries.origin:

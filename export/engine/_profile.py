@@ -1,12 +1,13 @@
 """The sizes that an engine accepts on each dynamic axis."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..core._errors import ExportError
-from ..report import TensorSpec
+from ..graph._terms import broken
+from ..report import Condition, TensorSpec
 
 Range = int | str | Sequence[int]  # one size, "MIN:OPT:MAX" or (min, opt, max)
-DEFAULT_BATCH = "1:8:32"
 
 
 def parse_range(what: str, given: Range) -> list[int]:
@@ -26,7 +27,10 @@ def parse_range(what: str, given: Range) -> list[int]:
 
 
 def resolve_profile(
-    inputs: Sequence[TensorSpec], batch: Range | None, ranges: Mapping[str, Range]
+    inputs: Sequence[TensorSpec],
+    batch: Range | None,
+    ranges: Mapping[str, Range],
+    conditions: Sequence[Condition] = (),
 ) -> tuple[dict[str, list[int]], list[str]]:
     """[min, opt, max] for each dynamic axis by name, and notes on what was assumed."""
     axes = list(dict.fromkeys(a for spec in inputs for a in spec.shape if isinstance(a, str)))
@@ -44,14 +48,39 @@ def resolve_profile(
                 "has a range already. Leave it out, or export with a dynamic batch."
             )
     if batch is None and batch_axes:
-        notes.append(f"No batch range was given, so it is {DEFAULT_BATCH}. Set it with --batch.")
-    for axis in batch_axes:
-        profile[axis] = parse_range("the batch", DEFAULT_BATCH if batch is None else batch)
+        batch = _default_batch(conditions, batch_axes)
+        notes.append(f"No batch range was given, so it is {batch}. Set it with --batch.")
+    if batch is not None:
+        profile.update(dict.fromkeys(batch_axes, parse_range("the batch", batch)))
 
     if missing := [axis for axis in axes if axis not in profile]:
         flags = " ".join(f"--range {axis}=MIN:OPT:MAX" for axis in missing)
         raise ExportError(f"Every dynamic axis of {_listed(inputs)} needs a range. Add {flags}.")
+    _check_within(conditions, profile)
     return {axis: profile[axis] for axis in axes}, notes
+
+
+def _default_batch(conditions: Sequence[Condition], axes: list[str]) -> str:
+    """1:8:32, or as much of that as the conditions allow."""
+    sizes = [n for n in range(1, 33) if not broken(conditions, dict.fromkeys(axes, n))] or [1, 32]
+    return f"{sizes[0]}:{min(sizes, key=lambda size: abs(size - 8))}:{sizes[-1]}"
+
+
+def _check_within(conditions: Sequence[Condition], profile: Mapping[str, Sequence[int]]) -> None:
+    """The engine itself refuses a size between these that breaks one."""
+    for condition in conditions:
+        axes = [axis for axis in profile if axis in condition.rule][:6]
+        if "==" in condition.rule:  # it may tie one axis to another
+            corners: Iterable[tuple[int, ...]] = zip(*(profile[a] for a in axes), strict=True)
+        else:
+            corners = itertools.product(*(profile[axis] for axis in axes))
+        for sizes in (dict(zip(axes, corner, strict=True)) for corner in corners):
+            if broken([condition], sizes):
+                at = ", ".join(f"{axis} {size}" for axis, size in sizes.items())
+                raise ExportError(
+                    f"The file is right only where {condition}, and the engine's profile has "
+                    f"{at}. Change --batch or --range."
+                )
 
 
 def profile_shapes(spec: TensorSpec, profile: Mapping[str, Sequence[int]]) -> list[list[int]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ..report import TensorSpec
-from ._nodes import op_type
+from ._nodes import attribute, op_type
 
 
 def tensor_specs(values: Iterable[ir.Value]) -> list[TensorSpec]:
@@ -30,6 +30,8 @@ def precision_of(model: ir.Model) -> str:
         for value in (*node.inputs, *node.outputs)
         if value is not None
     }
+    # A file need not state the types of its inner values.
+    types |= {attribute(node, "to") for node in model.graph.all_nodes() if op_type(node) == "Cast"}
     if ir.DataType.BFLOAT16 in types:
         return "bf16"
     return "fp16" if ir.DataType.FLOAT16 in types else "fp32"

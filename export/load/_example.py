@@ -48,7 +48,7 @@ class Example:
             return open_samples(self.data, specs, user_module(self.model), self.picture_size)
         if self.shapes:
             return random_samples(self.model, self.shapes, specs)
-        return open_samples(list(self.inputs.values()), specs)
+        return replace(open_samples(list(self.inputs.values()), specs), is_example=True)
 
 
 def example_for(model: Model, given: Inputs | None, data: Data | None) -> Example:
@@ -116,7 +116,7 @@ def random_samples(model: Model, shapes: Sequence[TensorSpec], specs: list[Tenso
         first = next(samples.batches()).inputs
         wide, remark = _with_tokens(inference_copy(model), first, samples.batched)
         samples = open_samples(wide, specs) if remark else samples
-    return replace(samples, description=f"random inputs{remark}")
+    return replace(samples, description=f"random inputs{remark}", is_example=True)
 
 
 def _with_tokens(module: nn.Module, inputs: Tensors, batched: list[str]) -> tuple[Tensors, str]:

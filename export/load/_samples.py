@@ -41,6 +41,7 @@ class Samples:
     classes: list[str] = field(default_factory=list)  # the folders that gave the labels
     description: str = ""
     notes: list[str] = field(default_factory=list)
+    is_example: bool = False  # made up, or given only for its shapes: real inputs reach further
 
     def __len__(self) -> int:
         return len(self.order)

@@ -2,13 +2,14 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from trainops import ShardedClassifier
 from trainops.runtime._torch_private import children, named_arguments, pytree, schema_of
@@ -54,19 +55,25 @@ def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Modul
     if isinstance(model, WithConstants):
         return _bound(inference_copy(model.model, dtype), model)
     if isinstance(model, torch.export.ExportedProgram):
-        _refuse_training_program(model)
+        _refuse_training_graph(model.graph)
         return _converted(model.module(), dtype)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ExportError(
             f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}."
         )
+    _refuse_integer_layers(model)
     clone = _converted(_unwrapped(model), dtype)
     for parent in list(clone.modules()):
         for name, child in parent.named_children():
             if (plain := _unwrapped(child)) is not child:
                 parent.add_module(name, plain)
     with explained("Cannot put the model in eval mode", "For a program, pass the ExportedProgram."):
-        clone.eval()
+        try:
+            clone.eval()
+        except NotImplementedError:  # a program's module, as in PT2E, has its mode in its graph
+            if not isinstance(clone, fx.GraphModule):
+                raise
+            _refuse_training_graph(clone.graph)
     for module in clone.modules():
         if callable(stop := getattr(module, "disable_observer", None)):
             stop()  # eval mode does not stop a FakeQuantize from learning its range
@@ -76,7 +83,11 @@ def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Modul
 def has_fake_quantisers(model: Model) -> bool:
     """Whether it may: only the graph tells for sure."""
     module = user_module(model)
-    return module is None or any("Quantize" in type(layer).__name__ for layer in module.modules())
+    return module is None or any(
+        "Quantize" in type(layer).__name__
+        or (isinstance(layer, fx.GraphModule) and "quantize_per_" in layer.code)
+        for layer in module.modules()
+    )
 
 
 def _bound(module: nn.Module, fixed: WithConstants) -> nn.Module:
@@ -129,8 +140,20 @@ def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
         return copy.deepcopy(model, memo)
 
 
-def _refuse_training_program(program: torch.export.ExportedProgram) -> None:
-    for node in program.graph.nodes:
+def _refuse_integer_layers(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        home = type(module).__module__
+        is_integer = re.match(r"torch\.ao\.nn\.(intrinsic\.)?quantized\.(modules|dynamic)", home)
+        if is_integer and "FloatFunctional" not in type(module).__name__:
+            raise ExportError(
+                f"{name or 'The model'} runs on torch's own integer kernels, which ONNX lacks. "
+                "Export the model as it was before convert, with its FakeQuantize modules, or the "
+                "float model with --precision int8."
+            )
+
+
+def _refuse_training_graph(graph: fx.Graph) -> None:
+    for node in graph.nodes:
         if schema := schema_of(node.target):
             given = named_arguments(node.target, node.args)
             updates_statistics = given.get("training") and given.get("running_mean") is not None

@@ -92,6 +92,19 @@ def compare_table(
     return [Comparison(name, error, tolerance, problem) for name in names], alone
 
 
+def tells_scale(names: list[str], axis: int, actual: Arrays, expected: Arrays) -> bool:
+    """Whether the rows fit clearly better as they are than a tenth larger or smaller."""
+    scales = [_scales(expected[name], axis) for name in names]
+
+    def distance(factor: float) -> float:
+        scaled = {n: actual[n] * (factor if actual[n].dtype.kind == "f" else 1) for n in names}
+        mine, theirs = (_rows(side, names, axis, scales) for side in (scaled, expected))
+        found = [_nearest(a, b)[1] for a, b in zip(mine, theirs, strict=True)]
+        return float(np.median(np.concatenate(found)))
+
+    return distance(1) < 0.9 * min(distance(1.1), distance(1 / 1.1))
+
+
 def _fits(outputs: Arrays, expected: Arrays, names: list[str], axis: int) -> bool:
     def kind(x: np.ndarray) -> object:
         return x.ndim, x.shape[:axis], x.shape[axis + 1 :], x.dtype.kind == "f"

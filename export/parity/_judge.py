@@ -2,15 +2,21 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from typing import cast
 
+import numpy as np
+
+from ..core._errors import ExportError
 from ..core._progress import step
 from ..graph._terms import axis_sizes, broken
-from ..load._inputs import Tensors
+from ..load._inputs import Tensors, as_feeds
 from ..load._samples import Batch, Samples
+from ..load._stress import extreme_inputs, telling_inputs
 from ..load._torch_model import Model, describe
 from ..report import Condition, ParityReport
-from ..runtimes._backend import Backend
+from ..runtimes._backend import Arrays, Backend
 from ._layers import compare_layers, marks_of
 from ._outputs import Oracle, OutputJudge
 from ._reference import Reference
@@ -20,6 +26,7 @@ from ._task import accuracy_of
 from ._tolerance import tolerance_for
 
 _MOST_SHAPES = 12  # that a report lists
+_SHARP = 0.25  # a layer with other weights is off by more than this
 
 
 def judge(
@@ -34,7 +41,8 @@ def judge(
     batch = first_batch(runtime, samples)
     reference = Reference(model, runtime.precision, batch, exact=not runtime.quantised)
     report.reference = f"PyTorch {str(reference.dtype).removeprefix('torch.')}"
-    failing = compare_outputs(reference, runtime, samples, tolerance, report, assumptions)
+    outputs = compare_outputs(reference, runtime, samples, tolerance, report, assumptions)
+    failing = outputs.failing_inputs
     wrong = [output.name for output in report.outputs if not output.passed]
     if failing or any(output.problem != "missing" for output in report.outputs):
         batch = failing or batch
@@ -45,7 +53,7 @@ def judge(
         names = {layer.name for layer in replayed if not layer.passed}
         report.layers = replayed + [x for x in report.layers if not (x.passed or x.name in names)]
     report.notes += reference.notes
-    conclude(report, runtime, tolerance is None or not all(x.passed for x in replayed))
+    conclude(report, outputs, runtime, tolerance is None or not all(x.passed for x in replayed))
 
 
 def first_batch(runtime: Backend, samples: Samples) -> Tensors:
@@ -61,11 +69,17 @@ def compare_outputs(
     tolerance: float | None,
     report: ParityReport,
     assumptions: Sequence[Condition] = (),
-) -> Tensors | None:
-    """On all the data, and then at other sizes. Returns the worst inputs, if any failed."""
+) -> OutputJudge:
+    """On all the data, at other sizes, and on made-up inputs if those leave a doubt."""
+    strict = runtime.in_gpu_arithmetic()
+    strict_source = oracle.in_gpu_arithmetic() if isinstance(oracle, Backend) else None
     if runtime.quantised and runtime.graph is not None:
         oracle = RoundedOracle(oracle, runtime.graph)
     sizes, outputs = Sizes(runtime), OutputJudge(oracle, runtime, tolerance)
+    judges = [outputs]
+    if strict is not None:
+        own = oracle if runtime.quantised or strict_source is None else cast(Oracle, strict_source)
+        judges.append(OutputJudge(own, strict, tolerance))
     shapes: dict[str, None] = {}
     batch_sizes: set[int] = set()
     with step("Comparing outputs") as done:
@@ -80,27 +94,76 @@ def compare_outputs(
         probes = map(Batch, sizes.probes(oracle, small, batch_sizes))
         for batch in itertools.chain(samples.batches(sizes.takes_batch), probes):
             given = axis_sizes(runtime.inputs, batch.inputs)
-            outputs.add(batch)
             for condition in broken(sizes.conditions, given):
-                report.notes.append(f"The data breaks the file's condition {condition}.")
+                raise ExportError(
+                    f"The file is right only where {condition}, and the data has the sizes "
+                    f"{describe(batch.inputs)}. Give other data, or export with such an example."
+                )
+            for each in judges:
+                each.add(batch, controlled=each is outputs)
             if len(shapes) < _MOST_SHAPES or not batch.samples:
                 shapes[describe(batch.inputs)] = None
             batch_sizes.add(given.get(sizes.batch, 0))
             report.samples += batch.samples
             done(report.samples / len(samples))
+        if runtime.precision == "fp16" and not any(each.has_failed for each in judges):
+            _look_for_overflow(judges[-1], small, samples.is_example)
+        if not (runtime.quantised or any(each.has_failed for each in judges)):
+            _try_better_inputs(outputs, small)
+    if not outputs.has_failed and judges[-1].has_failed:
+        judges[-1].figures, outputs = outputs.figures, judges[-1]
+        report.notes.append("It fails in true fp16, as on a GPU. A CPU hides that.")
     report.outputs, report.input_shapes = outputs.results(), list(shapes)
     report.conditions, report.data = sizes.conditions, samples.description
     report.accuracy, remark = accuracy_of(outputs.figures, samples)
     report.notes += [*outputs.notes, *samples.notes, *filter(None, [remark])]
-    return outputs.failing_inputs
+    return outputs
 
 
-def conclude(report: ParityReport, runtime: Backend, layers_decide: bool) -> None:
+def _look_for_overflow(outputs: OutputJudge, example: Tensors, floats: bool) -> None:
+    """Flat inputs are ill-conditioned, so they count only where the artifact is not finite."""
+    for inputs in extreme_inputs(example, floats=floats):
+        with suppress(ExportError):  # the artifact need not take them
+            if not _is_finite(outputs.runtime.run(as_feeds(inputs))) and _takes(outputs, inputs):
+                outputs.add(Batch(inputs))
+                outputs.notes.append("It overflows on flat or smooth inputs, or a padded mask.")
+                return
+
+
+def _try_better_inputs(outputs: OutputJudge, example: Tensors) -> None:
+    """At 16 bits they stay within the range that the file was made for."""
+    for inputs in telling_inputs(example, (1, 4, 16) if outputs.precision == "fp32" else (1,)):
+        if outputs.has_failed or not outputs.doubt():
+            return
+        if _takes(outputs, inputs):
+            outputs.add(Batch(inputs), controlled=True)
+
+
+def _takes(outputs: OutputJudge, inputs: Tensors) -> bool:
+    return outputs.oracle.runs(inputs) and _is_finite(outputs.oracle.results(inputs))
+
+
+def _is_finite(results: Arrays) -> bool:
+    arrays = (y for y in results.values() if isinstance(y, np.ndarray) and y.dtype.kind == "f")
+    return all(np.isfinite(y).all() for y in arrays)
+
+
+def conclude(
+    report: ParityReport, outputs: OutputJudge, runtime: Backend, layers_decide: bool
+) -> None:
     wrong = [output.name for output in report.outputs if not output.passed]
     diverged = [layer.name for layer in report.layers if not layer.passed]
     if wrong or (diverged and layers_decide):
         report.status, report.first_divergence = "failed", (diverged + wrong)[0]
-    elif report.outputs:
+    elif doubt := outputs.doubt(layers_decide and any(x.tolerance < _SHARP for x in report.layers)):
+        report.status = "inconclusive"
+        lower = "" if outputs.tolerance is None else ", or lower --tolerance"
+        report.notes.insert(
+            0,
+            f"This check could not have failed: {doubt}. Give --data with more real inputs, on "
+            f"which the outputs differ{lower}.",
+        )
+    else:
         report.status = "passed"
     report.precision = runtime.quantised or runtime.precision
     report.notes = list(dict.fromkeys(report.notes + runtime.notes))

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -15,13 +15,14 @@ from ..load._inputs import Tensors, as_feeds
 from ..load._samples import Batch
 from ..report import Comparison
 from ..runtimes._backend import Arrays, Backend, CannotRunHere, largest_difference
-from ._detections import compare_table, tables_in
+from ._controls import MOST_GAIN, Gain, Variety, would_fail
+from ._detections import compare_table, tables_in, tells_scale
 from ._task import TaskFigures
 from ._tolerance import MAX_TOLERANCE, margin_for, tolerance_for
 from ._yardstick import Yardstick
 
 LOOKS = 8  # at the reference's own error, before a difference counts as a fault
-_TELLS_LITTLE = 0.25
+_CONTROLS = 4  # batches on which other weights are tried
 
 
 class Oracle(Protocol):
@@ -35,6 +36,9 @@ class Oracle(Protocol):
 
     def rough_results(self, inputs: Tensors, look: int) -> Arrays:
         """Look 0 is at the artifact's precision. Each later one is shaken in another way."""
+
+    def other_results(self, inputs: Tensors) -> Arrays | None:
+        """With other weights. None if it has no weights."""
 
     def runs(self, inputs: Tensors) -> bool: ...
 
@@ -53,6 +57,9 @@ class _Pooled:
     has_rows: bool = False
     signal: float = 0.0  # sums of squares, for a quantised artifact
     lost: float = 0.0
+    gain: Gain = field(default_factory=Gain)
+    variety: Variety = field(default_factory=Variety)
+    tells_scale: bool | None = None  # of a table's rows, which have no gain
 
 
 class OutputJudge:
@@ -66,9 +73,10 @@ class OutputJudge:
         self._failing = 1.0
         self._worst: dict[str, Comparison] = {}
         self._pooled: dict[str, _Pooled] = defaultdict(_Pooled)
+        self.catches_other_weights, self._controls = False, 0
 
-    def add(self, batch: Batch) -> bool:
-        """Whether the artifact is right on this batch."""
+    def add(self, batch: Batch, controlled: bool = False) -> bool:
+        """Whether the artifact is right on this batch. `controlled` asks if it could be wrong."""
         expected = self.oracle.results(batch.inputs)
         actual, sources = self._run(batch.inputs, list(expected))
         others = functools.cache(functools.partial(self.oracle.rough_results, batch.inputs))
@@ -79,6 +87,11 @@ class OutputJudge:
             table = names, axis, actual, expected, others, LOOKS, self.precision, self.tolerance
             if found := compare_table(*table):
                 results.update({result.name: result for result in found[0]})
+                is_sharp = found[0][0].tolerance <= MOST_GAIN
+                for pooled in (self._pooled[name] for name in names if expected[name].size):
+                    pooled.tells_scale = (
+                        pooled.tells_scale or is_sharp or tells_scale(names, axis, actual, expected)
+                    )
                 if found[1] and found[0][0].passed:
                     self.notes.append(
                         f"Some rows of {', '.join(names)} have no partner, as in the model itself "
@@ -95,10 +108,56 @@ class OutputJudge:
                     )
             if name not in self._worst or _excess(results[name]) > _excess(self._worst[name]):
                 self._worst[name] = results[name]
+            self._pooled[name].variety.add(wanted, size, results[name].tolerance)
         excess = max(map(_excess, results.values()), default=0)
         if actual and excess > self._failing:
             self.failing_inputs, self._failing = batch.inputs, excess
+        if controlled and excess <= 1:
+            self._try_other_weights(batch.inputs, expected, others, results)
         return excess <= 1
+
+    @property
+    def has_failed(self) -> bool:
+        wrong_gain = any(pooled.gain.is_wrong for pooled in self._pooled.values())
+        return wrong_gain or not all(result.passed for result in self._worst.values())
+
+    def doubt(self, layers_are_checked: bool = False) -> str:
+        """Why these inputs could not have shown a wrong artifact, if they could not."""
+        pooled = self._pooled
+        if empty := [name for name in pooled if not pooled[name].has_rows]:
+            return f"{listing(empty)} stayed empty"
+        if blunt := [n for n, p in pooled.items() if p.tells_scale is False or not p.gain.is_right]:
+            return (
+                f"rounding to {self.precision} would hide it if {listing(blunt)} were a tenth off"
+            )
+        if layers_are_checked or self.catches_other_weights:
+            return ""
+        if not any(found.variety.is_varied for found in pooled.values()):
+            return f"{listing(list(pooled)) or 'the output'} stayed the same on every input"
+        return "a model with other weights would have passed too"
+
+    def _try_other_weights(
+        self,
+        inputs: Tensors,
+        expected: Arrays,
+        others: Callable[[int], Arrays],
+        results: dict[str, Comparison],
+    ) -> None:
+        varied = [name for name in expected if self._pooled[name].variety.is_varied]
+        if varied and not self.catches_other_weights and self._controls < _CONTROLS:
+            self._controls += 1
+            other = self.oracle.other_results(inputs)
+            self.catches_other_weights = other is None or any(
+                name not in other
+                or would_fail(
+                    other[name],
+                    expected[name],
+                    others(0)[name],
+                    results[name].tolerance,
+                    self.precision,
+                )
+                for name in varied
+            )
 
     def results(self) -> list[Comparison]:
         for name, result in self._worst.items():
@@ -109,16 +168,8 @@ class OutputJudge:
                 self.notes.append(
                     "The accuracy has collapsed. --max-drop finds the layers at fault."
                 )
-            is_derived = self.tolerance is None and not self.runtime.quantised
-            if is_derived and result.tolerance > _TELLS_LITTLE:
-                self.notes.append(
-                    f"Rounding to {self.precision} alone moves {name} so far that its check "
-                    "proves little. Try real inputs, or a higher precision."
-                )
-        if empty := [name for name in self._worst if not self._pooled[name].has_rows]:
-            self.notes.append(
-                f"{listing(empty)} stayed empty on these inputs, which proves nothing. Give --data."
-            )
+            elif result.passed and pooled.gain.is_wrong:
+                result.error, result.problem = None, f"{1 + pooled.gain.value:.2f} times its size"
         figures = self.figures
         return [
             replace(r, top1_agreement=figures[n].agreement, worst_cosine=figures[n].worst_cosine)
@@ -167,6 +218,9 @@ class OutputJudge:
             if look == 0 and noise < math.inf and not (clips and pooled.looked):
                 pooled.noise = max(pooled.noise, noise)
             pooled.looked = True
+        # Clipping shrinks an output, and that is rounding's doing. It takes two runs to know.
+        if abs(pooled.gain.add(actual, expected)) > MOST_GAIN / 2 and self.runtime.quantised:
+            pooled.gain.excuse(others(0)[name], expected)
         return result()
 
     def _compare_integers(

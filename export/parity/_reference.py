@@ -18,6 +18,7 @@ from ..graph._marks import Mark
 from ..load._inputs import Tensors
 from ..load._memory import check_memory
 from ..load._torch_model import Model, describe, inference_copy, run_model, runs
+from ._controls import other_weight
 from ._paths import other_paths
 from ._yardstick import Yardstick
 
@@ -38,6 +39,7 @@ class Reference:
         check_memory(model, example)
         self.notes: list[str] = []
         self._model = model
+        self._last: tuple[Tensors | None, dict[str, np.ndarray]] = None, {}
         self._is_program = isinstance(model, torch.export.ExportedProgram)
         self.dtype, self.module = torch.float32, inference_copy(model)
         self._bits = _SIGNIFICANT_BITS.get(precision)
@@ -57,8 +59,20 @@ class Reference:
                 weight.data = _rounded(weight.data, self._bits)
 
     def results(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        with explained(f"The model fails on the input {describe(inputs)}"):
-            return _arrays(run_model(self.module, _as(inputs, self.dtype)))
+        if self._last[0] is not inputs:  # an fp16 file is run twice on each batch
+            with explained(f"The model fails on the input {describe(inputs)}"):
+                self._last = inputs, _arrays(run_model(self.module, _as(inputs, self.dtype)))
+        return self._last[1]
+
+    def other_results(self, inputs: Tensors) -> dict[str, np.ndarray] | None:
+        module, random = inference_copy(self._model), np.random.default_rng(0)
+        weights = [weight for weight in module.parameters() if weight.is_floating_point()]
+        for weight in [weight for weight in weights if weight.ndim > 1] or weights:
+            weight.data = torch.from_numpy(other_weight(weight.numpy(force=True), random))
+        try:
+            return _arrays(run_model(module, inputs)) if weights else None
+        except Exception:  # which no check would miss
+            return {}
 
     def runs(self, inputs: Tensors) -> bool:
         return runs(self._rough, inputs)

@@ -40,11 +40,17 @@ class RoundedOracle:
         self._last: tuple[Tensors | None, Arrays] = None, {}
 
     def results(self, inputs: Tensors) -> Arrays:
-        if self._last[0] is not inputs:
-            self._last = inputs, self._exact.results(inputs)
-        return self._last[1]
+        return self._exact.results(inputs)
+
+    def other_results(self, inputs: Tensors) -> Arrays | None:
+        return self._exact.other_results(inputs)
 
     def rough_results(self, inputs: Tensors, look: int) -> Arrays:
+        if self._last[0] is not inputs:
+            self._last = inputs, self._rounded(inputs)
+        return self._last[1]
+
+    def _rounded(self, inputs: Tensors) -> Arrays:
         expected = self.results(inputs)
         plain, noisy = (list(run_session(s, as_feeds(inputs)).values()) for s in self._sessions)
         found = dict(expected)
@@ -130,7 +136,7 @@ def _dequantisers(model: ir.Model) -> tuple[list[tuple[ir.Node, ir.Node]], list[
     for node in (node for node in model.graph if op_type(node) == "DequantizeLinear"):
         source = required_input(node)
         if source not in data:
-            weights += [node] if source.dtype != ir.DataType.INT32 else []
+            weights.append(node)
         elif (producer := source.producer()) and op_type(producer) == "QuantizeLinear":
             pairs.append((producer, node))
     return pairs, weights

@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 
+from ..core._errors import ExportError
 from ..graph._terms import axis_sizes, broken, read_terms
 from ..load._inputs import Tensors, resized
+from ..load._samples import Samples
 from ..report import Condition
 from ..runtimes._backend import Backend
 from ._outputs import Oracle
@@ -14,6 +16,20 @@ from ._outputs import Oracle
 MAX_VALUES = 2**24  # of an input that is only a probe
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64)  # models with skip connections take multiples of their stride
 _TRIES = 3
+
+
+def check_axes_stay_free(conditions: Sequence[Condition], samples: Samples) -> None:
+    """An axis that its conditions leave one size is not dynamic."""
+    sizes = axis_sizes(samples.specs, next(samples.split(2)[0].batches()).inputs)
+    for label, size in sizes.items():
+        own = [condition for condition in conditions if re.search(rf"\b{label}\b", condition.rule)]
+        tried = [sizes | {label: n} for n in range(1, min(4 * size, 2**14) + 65)]
+        tried += [{axis: 2 * n for axis, n in sizes.items()}]  # it may be tied to another
+        if own and len({each[label] for each in tried if not broken(own, each)}) < 2:
+            raise ExportError(
+                f"The axis {label} cannot be dynamic: the graph is right only where "
+                f"{' and '.join(map(str, own))}. Use --static-batch, or leave it out of --dynamic."
+            )
 
 
 class Sizes:
@@ -73,6 +89,9 @@ class Sizes:
             breaches = list(self._breaches(assumption, inputs, sizes))
             verdicts = (verdict(*breach) for breach in breaches[:_TRIES])
             found = next((v for v in verdicts if v is not None), None)
+            if found and assumption.place:  # a branch may be harmless at its border, or by luck
+                further = [*breaches[1:_TRIES], max(breaches, key=lambda breach: breach[1])]
+                found = all(verdict(*breach) is not False for breach in further)
             untried = found is None and assumption.place and (breaches or not self.conditions)
             if found is False or untried:
                 self.conditions.append(assumption)

@@ -15,6 +15,10 @@ HEADROOM = 2  # other inputs than the measured ones will reach further
 _FP32 = ir.DataType.FLOAT
 _NO_BF16_IN_TENSORRT = ("HardSwish", "Mish", "Celu", "ConvTranspose", "LpNormalization")
 _KEEPS_TINY = ("Expand", "Reshape", "Squeeze", "Unsqueeze", "Sqrt", "Pow", "Reciprocal")
+_KEEPS_HUGE = (
+    *("Add", "Sub", "Mul", "Neg", "Where", "Min", "Max", "Clip", "Cast", "Pad", "Trilu"),
+    *("Expand", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Concat", "Tile"),
+)
 
 
 def lower_precision(
@@ -37,6 +41,23 @@ class _Converter:
         }
         self.narrow: dict[ir.Value, ir.Value] = {}
         self.tiny: dict[ir.Value, str] = {}
+        self._spread_huge_constants()
+
+    def _spread_huge_constants(self) -> None:
+        """A mask of finfo.min is all zeros on an input without padding, but not on every input."""
+        huge: dict[ir.Value | None, float] = {
+            value: self._peak(value)[1]
+            for value in self.graph.initializers.values()
+            if value.dtype == _FP32 and self._overflow(value)
+        }
+        for node in (node for node in self.graph if op_type(node) in _KEEPS_HUGE):
+            reach = max((huge.get(value, 0) for value in node.inputs), default=0)
+            # As a bound, a huge number is no value. An infinite one has its like in every type.
+            if node.op_type in ("Min", "Max", "Clip"):
+                reach = huge.get(node.inputs[0], 0)
+            if 0 < reach < np.inf:
+                huge[node.outputs[0]] = reach
+                self.peaks[node.outputs[0]] = max(self.peaks[node.outputs[0]], reach)
 
     def run(self, cast_io: bool, fp32_statistics: bool) -> list[KeptInFp32]:
         kept, nodes = [], self._nodes_on_data()

@@ -1,14 +1,17 @@
 """Constant folding and tidying that never touches a batch norm."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
 from ..graph._marks import MODULE_KEY
-from ..graph._nodes import op_type, remove
+from ..graph._nodes import attribute, op_type, remove
 
 # onnxscript's own list also folds batch norms, and takes an added 1e-9 for zero.
 _RULES = [
@@ -28,11 +31,38 @@ _RULES = [
 ]
 _OPSET_OF_RULES = 18
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_UNTOUCHED = "trainops.untouched"  # a domain that no rewrite matches
+
+
+@contextmanager
+def sparing_unknown_nodes(model: ir.Model) -> Iterator[None]:
+    """Hides from all rewrites the nodes whose attributes or opset those would get wrong."""
+    passes.InlinePass()(model)
+    opset = model.opset_imports.get("", 0)
+    for node in model.graph.all_nodes():
+        if node.domain == "" and _is_unknown_to_rewrites(node, opset):
+            node.domain = _UNTOUCHED
+    yield
+    for node in model.graph.all_nodes():
+        if node.domain == _UNTOUCHED:
+            node.domain = ""
+
+
+def _is_unknown_to_rewrites(node: ir.Node, opset: int) -> bool:
+    if not onnx.defs.has(node.op_type, opset):
+        return False
+    if node.attributes.keys() - onnx.defs.get_schema(node.op_type, opset).attributes.keys():
+        return True
+    if node.op_type in ("SplitToSequence", "ConcatFromSequence"):
+        return opset < _OPSET_OF_RULES
+    if node.op_type in ("Cast", "CastLike"):
+        return (attribute(node, "saturate", 1), attribute(node, "round_mode", "up")) != (1, "up")
+    # Before opset 7, these broadcast along an axis that an attribute names.
+    return node.op_type in _NEUTRAL and "axis" in node.attributes
 
 
 def simplify(model: ir.Model) -> None:
     """Leaves constants as initializers, and shapes wherever they can be inferred."""
-    passes.InlinePass()(model)
     passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 4)  # before 4, initializers had to be inputs
     passes.RemoveUnusedNodesPass()(model)

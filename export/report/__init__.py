@@ -12,4 +12,4 @@ from ._fold import BatchNormFate, FoldReport, MergedBranches
 from ._parity import ParityReport
 from ._profile import ArtifactProfile, LayerTime, ProfileReport, Timing
 from ._quantisation import Budget, Quantisation, QuantisedLayer, QuantizeReport
-from ._types import Accuracy, Comparison, Condition, KeptInFp32, TensorSpec
+from ._types import Accuracy, Comparison, Condition, KeptInFp32, Latency, TensorSpec

@@ -1,7 +1,10 @@
 """What every report can do: print itself, and go to and from versioned JSON."""
 
 import dataclasses
+import functools
+import importlib.metadata
 import json
+import platform
 import types
 import typing
 from pathlib import Path
@@ -12,14 +15,25 @@ from rich.console import Console, Group
 from ..core._errors import ExportError, explained
 from ..core._files import PathLike, existing_file, write_text
 from ._html import page
-from ._sections import Section
+from ._sections import Row, Section
 from ._terminal import render
 
 VERSION = 1
+_PACKAGES = ("trainops", "torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu")
+
+
+@functools.cache
+def _installed() -> dict[str, str]:
+    found = {n: x.version for n in _PACKAGES for x in importlib.metadata.distributions(name=n)}
+    return found | {"Python": platform.python_version()}
 
 
 @dataclasses.dataclass(repr=False)
 class Report:
+    _: dataclasses.KW_ONLY
+    command: str = ""  # as it was typed, if it was
+    versions: dict[str, str] = dataclasses.field(default_factory=lambda: dict(_installed()))
+
     def to_dict(self) -> dict[str, Any]:
         return {"format": type(self).__name__, "version": VERSION, **dataclasses.asdict(self)}
 
@@ -27,7 +41,7 @@ class Report:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
     def to_html(self) -> str:
-        return page(self._subject(), self._sections())
+        return page(self._subject(), self._layout())
 
     def save(self, path: PathLike) -> None:
         """Writes JSON or a self-contained HTML page, by the path's ending."""
@@ -39,15 +53,32 @@ class Report:
     def _sections(self) -> list[Section]:
         raise TypeError(f"{type(self).__name__} has no layout")
 
-    def __rich__(self) -> Group:
-        return render(self._sections())
+    def _lead(self) -> list[Section]:
+        return []
 
-    def __repr__(self) -> str:
+    def _layout(self) -> list[Section]:
+        facts = {"Command": self.command, **self.versions}
+        rows = [Row([name, fact]) for name, fact in facts.items() if fact]
+        origin = Section("Made with", "", "", ["Part", "Version"], rows, detail=True, rank=2)
+        return [*self._lead(), *self._sections(), origin]
+
+    def rendered(self, verbose: bool = False) -> Group:
+        """For a console of `rich`."""
+        return render(self._layout(), verbose)
+
+    def to_text(self, verbose: bool = False) -> str:
+        """The verdict, a line for each part, and what needs a look. `verbose` adds every row."""
         # So wide that no path or message is broken up, which would hide it from a search.
         console = Console(width=10_000, color_system=None, force_jupyter=False)
         with console.capture() as captured:
-            console.print(self)
+            console.print(self.rendered(verbose))
         return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+    def __rich__(self) -> Group:
+        return self.rendered()
+
+    def __repr__(self) -> str:
+        return self.to_text()
 
 
 class ParityError(AssertionError):
@@ -85,5 +116,6 @@ def _restore(kind: Any, stored: Any) -> Any:
         return [_restore(typing.get_args(kind)[0], item) for item in stored]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
+        stored = {"versions": {}} | stored  # earlier releases recorded none
         return kind(**{key: _restore(hints[key], stored[key]) for key in hints if key in stored})
     return stored

@@ -1,9 +1,9 @@
 """The report of a build. It is also the record beside an engine, so a stored format."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ._base import Report
-from ._parity import ParityReport
+from ._parity import ParityReport, lead
 from ._sections import TONES, Row, Section
 from ._types import Condition, TensorSpec
 
@@ -54,9 +54,16 @@ class EngineReport(Report):
             "Plugins": ", ".join(self.plugins) or "none",
         } | {name: fact for name, fact in more.items() if fact}
 
+    def _lead(self) -> list[Section]:
+        return lead(self.path, self.parity, self.status)
+
     def _sections(self) -> list[Section]:
         facts = self.facts()
         summary, tone = facts.pop("Engine"), TONES.get(self.status, "warn")
         rows = [Row([name, fact]) for name, fact in facts.items()]
-        engine = Section("Engine", summary, tone, ["Setting", "Value"], rows, self.notes)
+        engine = Section(
+            "Engine", summary, tone, ["Setting", "Value"], rows, self.notes, whole=True
+        )
+        if self.parity and self.status == "built, not run":
+            return [replace(engine, notes=self.notes + self.parity.notes)]
         return [engine, *(self.parity._sections() if self.parity else [])]

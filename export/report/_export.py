@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from ._base import Report
 from ._engine import EngineReport
 from ._fold import FoldReport
-from ._parity import ParityReport
+from ._parity import ParityReport, lead
 from ._quantisation import Quantisation, precision_section
-from ._sections import Section, size_text
-from ._types import KeptInFp32, TensorSpec
+from ._sections import Section
+from ._types import KeptInFp32, Latency, TensorSpec
+from ._verdict import costs
 
 
 @dataclass(repr=False)
@@ -26,6 +27,7 @@ class ExportReport(Report):
     bytes: int | None = None  # of the file, with its side file
     triton: str | None = None  # the model's folder in the repository
     quantisation: Quantisation | None = None
+    latency: Latency | None = None  # on this CPU, of a file that is made for one
 
     @property
     def passed(self) -> bool:
@@ -33,10 +35,19 @@ class ExportReport(Report):
         engine_failed = self.engine is not None and self.engine.status == "failed"
         return self.parity is not None and self.parity.passed and not engine_failed
 
+    def _lead(self) -> list[Section]:
+        subject, budget = self.path, self.quantisation and self.quantisation.budget
+        failed = bool(budget and not budget.holds)
+        if self.engine:
+            subject += f"; {self.engine.path}: {self.engine.status}"
+            failed = self.engine.status == "failed"
+        fp32_size = None if self.precision == "fp32" else self.folding.weight_bytes_after
+        found = lead(subject, self.parity, "failed" if failed else "")
+        return found + costs(self.bytes, fp32_size, self.latency)
+
     def _sections(self) -> list[Section]:
         interface = " -> ".join(", ".join(map(str, side)) for side in (self.inputs, self.outputs))
-        size = "" if self.bytes is None else f", {size_text(self.bytes)}"
-        summary = f"{self.path}, {self.precision}{size}, by {self.captured_by}: {interface}"
+        summary = f"{self.path}, {self.precision}, by {self.captured_by}: {interface}"
         found = [Section("Export", summary, notes=self.notes)]
         found += self.folding._own_sections("" if self.precision == "fp32" else " in fp32")
         found += self.quantisation._sections() if self.quantisation else []

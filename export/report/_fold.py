@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ._base import Report
-from ._parity import ParityReport
+from ._parity import ParityReport, lead
 from ._sections import Row, Section, count_text, size_text
 
 
@@ -47,6 +47,9 @@ class FoldReport(Report):
     @property
     def passed(self) -> bool:
         return self.parity is not None and self.parity.passed
+
+    def _lead(self) -> list[Section]:
+        return lead(self.path, self.parity)
 
     def _sections(self) -> list[Section]:
         return self._own_sections() + (self.parity._sections() if self.parity else [])

@@ -6,8 +6,9 @@ from typing import Literal
 from ._base import Report
 from ._sections import TONES, Row, Section, count_text
 from ._types import Accuracy, Comparison, Condition
+from ._verdict import task_figures, verdict
 
-Status = Literal["passed", "failed", "not run", "built, not run"]
+Status = Literal["passed", "failed", "inconclusive", "not run", "built, not run"]
 
 
 @dataclass(repr=False)
@@ -31,6 +32,9 @@ class ParityReport(Report):
     def passed(self) -> bool:
         return self.status == "passed"
 
+    def _lead(self) -> list[Section]:
+        return lead(self.artifact, self)
+
     def _sections(self) -> list[Section]:
         summary = f"{self.status} on {self.backend}"
         if self.outputs or self.layers:
@@ -48,8 +52,6 @@ class ParityReport(Report):
             found.append(Section("Sizes", f"the file is right only where {rules}", "warn"))
         if self.data:
             found.append(Section("Data", self.data))
-        if self.accuracy:
-            found.append(_accuracy(self.accuracy))
         if not self.layers:
             return found
         columns = ["Layer", "Error", "Tolerance", "Result", "Folded into it"]
@@ -60,15 +62,23 @@ class ParityReport(Report):
             layers = Section("Layers", f"{within} of {len(rows)} within tolerance")
         else:
             summary = f"the first that differs is {self.layers[first].name}"
-            layers = Section("Layers", summary, "bad", columns, rows[max(first - 2, 0) : first + 3])
+            layers = Section(
+                "Layers", summary, "bad", columns, rows[max(first - 2, 0) : first + 3], whole=True
+            )
         layers.plotted, layers.rank = self.layers + self.outputs, 0
         return [*found, layers, Section("All layers", "", "", columns, rows, detail=True, rank=0)]
 
 
+def lead(subject: str, parity: ParityReport | None, status: str = "") -> list[Section]:
+    """`status` stands in for parity's own, where another step has failed."""
+    first = verdict(subject, status or (parity.status if parity else "not checked"))
+    return [first, *(task_figures(parity.accuracy, parity.outputs) if parity else [])]
+
+
 def _row(result: Comparison, *more: str) -> Row:
     error = result.problem if result.error is None else f"{result.error:.1e}"
-    verdict, tone = ("ok", "") if result.passed else ("differs", "bad")
-    return Row([result.name, error, f"{result.tolerance:.1e}", verdict, *more], tone)
+    word, tone = ("ok", "") if result.passed else ("differs", "bad")
+    return Row([result.name, error, f"{result.tolerance:.1e}", word, *more], tone)
 
 
 def _percent(share: float | None) -> str:
@@ -77,12 +87,3 @@ def _percent(share: float | None) -> str:
 
 def _cosine(cosine: float | None) -> str:
     return "" if cosine is None else f"{cosine:.6f}"
-
-
-def _accuracy(found: Accuracy) -> Section:
-    rows = [
-        Row(["Top-1", _percent(found.model_top1), _percent(found.artifact_top1)]),
-        Row(["Top-5", _percent(found.model_top5), _percent(found.artifact_top5)]),
-    ]
-    summary = f"of {found.output}, on {count_text(found.samples, 'labelled sample')}"
-    return Section("Accuracy", summary, "", ["Figure", "Model", "Artifact"], rows, rank=0)

@@ -62,12 +62,18 @@ class ProfileReport(Report):
             label = f"{profile.artifact}, batch {t.batch}"
             bars.append(Bar(label, t.samples_per_second, f"{rate} samples/s"))
         places = dict.fromkeys(f"{p.backend} on {p.device}" for p in self.artifacts)
-        found = [Section("Speed", "; ".join(places), "", columns, rows, self.notes, bars=bars)]
+        found = [
+            Section(
+                "Speed", "; ".join(places), "", columns, rows, self.notes, bars=bars, whole=True
+            )
+        ]
         for profile in (profile for profile in self.artifacts if profile.layers):
             slowest = profile.layers[:_SLOWEST]
             rows = [Row([x.name, x.op, f"{x.ms:.3f}", f"{x.share:.1%}"]) for x in slowest]
             summary = f"{profile.artifact} ({profile.precision}), batch {profile.timings[-1].batch}"
             bars = [Bar(layer.name, layer.ms, f"{layer.ms:.3f} ms") for layer in slowest]
             columns = ["Layer", "Operator", "ms", "Share"]
-            found.append(Section("Slowest layers", summary, "", columns, rows, bars=bars))
+            found.append(
+                Section("Slowest layers", summary, "", columns, rows, bars=bars, whole=True)
+            )
         return found

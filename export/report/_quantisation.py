@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from ._base import Report
 from ._fold import FoldReport
-from ._parity import ParityReport
-from ._sections import Bar, Row, Section, count_text, size_text
-from ._types import KeptInFp32
+from ._parity import ParityReport, lead
+from ._sections import Bar, Row, Section, count_text
+from ._types import KeptInFp32, Latency
+from ._verdict import costs
 
 _SHOWN = 10
 
@@ -94,14 +95,20 @@ class QuantizeReport(Report):
     parity: ParityReport | None = None
     notes: list[str] = field(default_factory=list)
     bytes: int | None = None
+    latency: Latency | None = None  # on this CPU, of a file that is made for one
 
     @property
     def passed(self) -> bool:
         return self.parity is not None and self.parity.passed
 
+    def _lead(self) -> list[Section]:
+        budget = self.quantisation and self.quantisation.budget
+        found = lead(self.path, self.parity, "failed" if budget and not budget.holds else "")
+        fp32_size = self.folding.weight_bytes_after if self.quantisation else None
+        return found + costs(self.bytes, fp32_size, self.latency)
+
     def _sections(self) -> list[Section]:
-        size = "" if self.bytes is None else f", {size_text(self.bytes)}"
-        found = [Section("File", f"{self.path}{size}", notes=self.notes)]
+        found = [Section("File", self.path, notes=self.notes)]
         found += self.folding._own_sections(" before quantising")
         found += self.quantisation._sections() if self.quantisation else []
         if self.kept_in_fp32:

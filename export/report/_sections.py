@@ -29,7 +29,8 @@ class Section:
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     plotted: list[Comparison] = field(default_factory=list)
-    detail: bool = False  # left out of the terminal, and folded away on the page
+    detail: bool = False  # in the terminal only if verbose, and folded away on the page
+    whole: bool = False  # the terminal shows every row, and not only a few that have a tone
     rank: int = 1  # the page puts the verdict before the long lists
     bars: list[Bar] = field(default_factory=list)  # drawn on the page only
 

@@ -1,5 +1,7 @@
 """Reports for the terminal. Every name goes through `text`, so none is read as markup."""
 
+from dataclasses import replace
+
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -7,6 +9,7 @@ from rich.text import Text
 
 from ._sections import Section, printable
 
+_MOST_ROWS = 5
 _STYLES = {"": "", "good": "green", "bad": "red", "warn": "yellow"}
 
 
@@ -14,15 +17,18 @@ def text(content: str, tone: str = "") -> Text:
     return Text(printable(content), _STYLES[tone])
 
 
-def render(sections: list[Section]) -> Group:
+def render(sections: list[Section], verbose: bool) -> Group:
     parts: list[RenderableType] = []
-    for section in (section for section in sections if not section.detail):
+    for section in (section for section in sections if verbose or not section.detail):
         title = Text(f"{section.title}: ", "bold")
         parts.append(Text.assemble(title, text(section.summary, section.tone)))
         for note in section.notes:
             parts += [text(line, "warn") for line in f"Note: {note}".split("\n")]
-        if section.rows:
-            parts.append(_table(section))
+        toned = [row for row in section.rows if row.tone]
+        if rows := section.rows if verbose or section.whole else toned[:_MOST_ROWS]:
+            parts.append(_table(replace(section, rows=rows)))
+        if len(toned) > len(rows):
+            parts.append(text(f"  and {len(toned) - len(rows)} more, with --verbose"))
     return Group(*parts)
 
 

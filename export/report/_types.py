@@ -36,7 +36,7 @@ class Comparison:
 
 @dataclass
 class Condition:
-    """A rule on the dynamic axes, in Python's notation. Where it is broken, the file is wrong."""
+    """A rule on the sizes, in Python's notation. Where it is broken, the file fails to run."""
 
     rule: str
     place: str = ""  # in the model's code
@@ -62,3 +62,13 @@ class KeptInFp32:
     name: str
     op: str
     reason: str
+
+
+@dataclass
+class Latency:
+    """The median of a few runs, in milliseconds."""
+
+    ms: float
+    fp32_ms: float | None
+    batch: int
+    device: str

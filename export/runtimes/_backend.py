@@ -44,6 +44,10 @@ class Backend(ABC):
         That is infinite where the value has another shape, or is not finite where the reference is.
         """
 
+    def in_gpu_arithmetic(self) -> "Backend | None":
+        """The same artifact, run as a GPU would, where this backend computes more widely."""
+        return None
+
     def replay(self, model: Model, batch: Tensors, limit_for: LimitFor) -> list[Comparison]:
         """Layers that the backend checks on its own. Any that fails, fails the report."""
         return []

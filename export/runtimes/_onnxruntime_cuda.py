@@ -28,6 +28,9 @@ class OnnxRuntimeCuda(OnnxRuntime):
         self.notes.append("TF32 was off. ONNX Runtime's default is on: serve with use_tf32=0.")
         return True
 
+    def in_gpu_arithmetic(self) -> None:
+        return None
+
     def session_for(self, model: ir.Model) -> Any:
         model = model.clone()
         _fp32_in_place_of_bf16(model.graph)

@@ -42,7 +42,7 @@ class EngineRunner(Runner):
             torch.cuda.synchronize()
 
         def compute() -> None:
-            outputs.update(self.engine._infer(devices, copy_outputs_to_host=False))
+            outputs.update(self.engine._infer_on_gpu(devices))
 
         return Call(upload, compute, lambda: [x.cpu() for x in outputs.values()])
 

@@ -56,10 +56,12 @@ def patterns():
     return model
 
 
-def run(path, x, integer_kernels=False, optimised_to=None):
+def run(path, x, as_written=False, optimised_to=None):
+    """In a default session, or node by node."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    options.add_session_config_entry("session.disable_quant_qdq", str(int(not integer_kernels)))
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if optimised_to:
         options.optimized_model_filepath = str(optimised_to)
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -83,11 +85,16 @@ def error_of(path, model, x, **options):
 class File:
     def __init__(self, path):
         self.model = onnx.load(path)
-        graph = self.model.graph
-        self.nodes, self.tensors = list(graph.node), {t.name: t for t in graph.initializer}
+        graph = onnx.load(path).graph
+        # TensorRT drops each Sum of one term.
+        copied = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Sum"}
+        for node in graph.node:
+            node.input[:] = [copied.get(name, name) for name in node.input]
+        self.nodes = [node for node in graph.node if node.op_type != "Sum"]
+        self.tensors = {tensor.name: tensor for tensor in self.model.graph.initializer}
         self.producers = {name: node for node in graph.node for name in node.output}
         self.readers = defaultdict(list)
-        for node in graph.node:
+        for node in self.nodes:
             for name in node.input:
                 self.readers[name].append(node)
 

@@ -188,7 +188,7 @@ def test_int8(code, of_timm, float_patterns):
     assert "Budget: holds: top-1" in shell(code)[1]
     assert load_report("r50.engine.json").precision == "int8"
     assert 1e-4 < error_of("r50.onnx", *of_timm) < 0.02
-    found = run("int8.onnx", x[clear], integer_kernels=True).argmax(1)
+    found = run("int8.onnx", x[clear]).argmax(1)
     assert operators("int8.onnx")["QuantizeLinear"]
     assert np.mean(found != best.indices[clear, 0].numpy()) <= 0.005
 
@@ -255,8 +255,10 @@ def test_profile(code, float_patterns, quantised):
 def test_triton(code, model):
     shell(code)
     config = Path("models/net/config.pbtxt").read_text()
-    assert "max_batch_size: 32" in config and "preferred_batch_size: [8]" in config
-    assert Path("models/net/1/model.plan").read_bytes() == Path("net.engine").read_bytes()
+    (stored,) = Path("models/net/1").iterdir()
+    is_rtx = load_report("net.engine.json").tensorrt == "tensorrt-rtx"  # which Triton cannot load
+    assert "max_batch_size: 32" in config and ("tensorrt_plan" in config) != is_rtx
+    assert stored.read_bytes() == Path("net.onnx" if is_rtx else "net.engine").read_bytes()
 
 
 @pytest.fixture

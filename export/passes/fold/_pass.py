@@ -2,10 +2,12 @@
 
 import onnx_ir as ir
 
+from ...graph._guard import remove_guard
 from ...graph._marks import layer_name
 from ...graph._onnx_file import weight_bytes
 from ...report import FoldReport, MergedBranches
-from .._simplify import finish, simplify, tidy
+from .._simplify import finish, simplify, sparing_unknown_nodes, tidy
+from ..quantise._rewrites import keep_from_rewrites
 from ._affine import Affine, Inexact
 from ._branches import merge_branches
 from ._norms import USES_BATCH_STATISTICS, Norm, find_norms
@@ -20,11 +22,14 @@ MAX_ROUNDS = 4
 def fold_graph(model: ir.Model, path: str, *, keep: bool = False) -> FoldReport:
     """Simplifies the model in place and, unless told to `keep` them, folds its batch norms."""
     size_before = weight_bytes(model)
-    simplify(model)
-    norms = find_norms(model)
-    merges = [] if keep else _Folder(norms).run(model)
-    forget_exact_values(model)
-    tidy(model)
+    remove_guard(model)
+    with sparing_unknown_nodes(model):
+        simplify(model)
+        norms = find_norms(model)
+        merges = [] if keep else _Folder(norms).run(model)
+        forget_exact_values(model)
+        tidy(model)
+    keep_from_rewrites(model)
     finish(model)
 
     fates = [norm.fate for norm in norms]

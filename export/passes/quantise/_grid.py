@@ -45,9 +45,10 @@ class Grid:
     def over(cls, low: float, high: float, dtype: Any) -> "Grid":
         """Zero is always on it. Only unsigned codes are asymmetric."""
         low, high = min(low, 0), max(high, 0)
+        high = high if low or high else 1  # it was silent, and a bias is stored in its steps
         if dtype != np.uint8:
-            return cls(max(-low, high) / (FP8_MAX if dtype == FP8 else 127) or 1.0, 0, dtype)
-        step = (high - low) / 255 or 1.0
+            return cls(max(-low, high) / (FP8_MAX if dtype == FP8 else 127), 0, dtype)
+        step = (high - low) / 255
         return cls(step, round(-low / step), dtype)
 
     def rounded(self, x: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Runs an engine through Polygraphy, NVIDIA's runner."""
 
 import importlib.util
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -69,6 +70,14 @@ class Engine:
                 torch.cuda.current_stream().synchronize()  # The runner has a stream of its own.
             return self._runner.infer(feeds, **options)
 
+    def _infer_on_gpu(self, feeds: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The outputs stay in the runner's buffers."""
+        outputs = self._infer(feeds, copy_outputs_to_host=False, return_raw_buffers=True)
+        type_of = self._runner.engine.get_tensor_dtype
+        return {
+            name: filled_part(x, TORCH_TYPES[type_of(name).name]) for name, x in outputs.items()
+        }
+
     @contextmanager
     def _on_own_device(self) -> Iterator[None]:
         """The runner keeps its buffers, and those made in inference mode could never change."""
@@ -80,6 +89,12 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def filled_part(output: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Where the data decides an output's size, its buffer is larger. Polygraphy fails on that."""
+    shape = tuple(output.shape)
+    return output.array[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 def _runner_class(edition: str) -> Any:

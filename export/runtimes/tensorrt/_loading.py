@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import trt_plugins
 
 from ...core._errors import ExportError, summary
@@ -66,9 +68,11 @@ def _diagnose(trt: Any, path: Path, plan: bytes, record: EngineReport | None) ->
     needs = "an RTX card" if record.tensorrt == "tensorrt-rtx" else "the kind of GPU that built it"
     if record.tensorrt == "tensorrt-rtx" and not record.turing:
         needs += " from Ampere on (for Turing, build with --turing)"
+    # Without a GPU, the log only says in several ways that CUDA did not start.
+    cause, log = ("", _log()) if torch.cuda.is_available() else (", where torch sees no GPU", "")
     return CannotRunHere(
-        f"{path.name} is intact, but {record.tensorrt} cannot load it on this machine. "
-        f"It needs {needs}, a recent driver and enough free memory.{_log()}"
+        f"{path.name} is intact, but {record.tensorrt} cannot load it on this machine{cause}. "
+        f"It needs {needs}, a recent driver and enough free memory.{log}"
     )
 
 

@@ -74,3 +74,26 @@ def test_without_a_budget_a_small_harmful_layer_stays_in_floats(tmp_path, target
 def test_without_a_budget_nine_tenths_of_the_work_are_quantised_whatever_the_harm(tmp_path):
     (g, y), x = with_one_fragile_layer(50), RANDOM.normal(size=(256, 8)).astype(np.float32)
     assert quantised_graph(tmp_path, g, y, x, check=False)[2].quantisation.share == 1
+
+
+def pooled_features(g):
+    return g.op("Tanh", g.op("MatMul", "x", g.weight(8, 6)))
+
+
+def projected_embedding(g):
+    return g.op("MatMul", "x", g.weight(8, 128))
+
+
+def detections(g):
+    boxes, scores = (g.op("MatMul", "x", g.weight(8, 4)) for _ in range(2))
+    return g.op("Concat", boxes, g.op("Sigmoid", scores), axis=1)
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+@pytest.mark.parametrize("output", [pooled_features, projected_embedding, detections])
+def test_a_budget_is_refused_where_the_largest_entry_means_nothing(tmp_path, output, has_labels):
+    g = Graph("n", 8)
+    data = {"x": g.random.normal(size=(200, 8)).astype(np.float32)}
+    data |= {"labels": np.arange(200) % 6} if has_labels else {}
+    with pytest.raises(ExportError, match="needs an output with a score for each"):
+        quantised_graph(tmp_path, g, output(g), data, max_drop=5)

@@ -1,5 +1,7 @@
 """Small stand-ins for models that torch.export cannot trace, or traces on a hidden condition."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -88,10 +90,11 @@ def test_a_file_states_the_sizes_at_which_it_is_right(path, forward, rule, wrong
     assert condition.rule == rule and condition.place.startswith("test_routes.py:")
     assert f"right only where {rule}" in str(verify(model, path, x))
     wrong = torch.randn(wrong_shape)
-    assert not np.array_equal(run_file(path, wrong)[0].round(3), model(wrong).numpy().round(3))
+    with pytest.raises(Exception, match=f"right only where {re.escape(rule)}"):
+        run_file(path, wrong)
 
     file = onnx.load(path)
-    del file.metadata_props[:]  # as another exporter would have written it
+    del file.metadata_props[:]  # it then claims every size
     onnx.save(file, path)
     assert not verify(model, path, x).passed
 

@@ -51,7 +51,7 @@ def test_export_fold_and_verify_from_a_checkpoint(tmp_path):
     assert (result.exit_code, operators("kept.onnx")["BatchNormalization"]) == (0, 2)
     assert "on 20 samples" in result.stdout and "100.00%" in result.stdout
 
-    result = trainops("fold kept.onnx -o folded.onnx --report fold.html")
+    result = trainops("fold kept.onnx -o folded.onnx --report fold.html --verbose")
     assert result.exit_code == 0 and "into conv2" in result.stdout
     assert_computes("folded.onnx", model, torch.randn(3, 3, 8, 8))
     assert trainops(f"verify {source} folded.onnx").exit_code == 0
@@ -154,3 +154,16 @@ def test_from_a_pickle_and_pictures_to_a_profile_and_a_repository(tmp_path):
     assert result.exit_code == 0 and "conv2" in result.stdout
     profiles = trainops_export.load_report("p.json").artifacts
     assert [[timing.batch for timing in profile.timings] for profile in profiles] == [[1, 4]] * 2
+
+
+@pytest.mark.slow
+def test_the_verdict_leads_and_the_rows_wait_for_verbose(tmp_path):
+    np.savez("data.npz", x=torch.randn(40, 3, 8, 8), labels=np.arange(40) % 5)
+    line = f"export {NET} --data data.npz --precision int8 --target onnxruntime -o net.onnx"
+    printed = trainops(f"{line} --report r.json --report r.html").stdout
+    titles = [line.partition(":")[0] for line in printed.splitlines()[:4]]
+    assert titles == ["Verdict", "Accuracy", "Size", "Latency"] and "ms in fp32" in printed
+    report, page = trainops_export.load_report("r.json"), Path("r.html").read_text()
+    assert "into conv2" not in printed and "into conv2" in report.to_text(verbose=True)
+    assert report.versions["torch"] in torch.__version__ and report.versions["torch"] in page
+    assert page.index("passed: net.onnx") < page.index("into conv2")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from tests.export.engine.support import builds_engines, without_gpu
+from tests.export.engine.support import builds_engines, only_rtx, without_gpu
 from trainops_export import ExportError, add_validation_loss, load_report
 from trainops_export.cli import app
 
@@ -98,3 +98,16 @@ def test_a_loss_needs_logits_sound_options_and_free_names(relu):
     add_validation_loss(relu, "loss.onnx")
     with pytest.raises(ExportError, match="already has a value named 'labels'"):
         add_validation_loss("loss.onnx", "twice.onnx")
+
+
+@only_rtx
+def test_a_file_whose_engine_fails_is_reported_as_written(tmp_path):
+    (tmp_path / "places.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x): return (x > 0).nonzero()\n"
+    )
+    files = f"-o {tmp_path}/m.onnx --engine {tmp_path}/e --report {tmp_path}/r.json"
+    result = CliRunner().invoke(app, f"export {tmp_path}/places.py:Net --input 2x8 {files}")
+    assert result.exit_code == 2 and "m.onnx itself was written" in result.stderr
+    assert "cudaError" not in result.output and load_report(tmp_path / "r.json").passed

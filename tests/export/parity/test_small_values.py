@@ -111,13 +111,14 @@ def test_logits_after_a_top_k_keep_their_places(tmp_path, order):
     assert verdict == (order == sorted(order))
 
 
-def test_outputs_that_stay_empty_get_a_warning(tmp_path):
+def test_outputs_that_stay_empty_are_no_pass(tmp_path):
     g = Graph(1, 6)
     onnx.save(
-        g.model(g.op("Compress", "x", g.op("Greater", g.op("Squeeze", "x"), 9.0))),
+        g.model(g.op("Compress", "x", g.op("Greater", g.op("Squeeze", "x"), 9e9))),
         tmp_path / "m.onnx",
     )
-    assert "stayed empty" in str(verify(Composed(lambda self, x: x[x > 9]), tmp_path / "m.onnx"))
+    report = verify(Composed(lambda self, x: x[x > 9e9]), tmp_path / "m.onnx")
+    assert report.status == "inconclusive" and "stayed empty" in report.notes[0]
 
 
 def test_memory_does_not_grow_with_the_samples(tmp_path):

@@ -65,7 +65,7 @@ def test_a_folded_weight_beyond_fp16_keeps_its_conv_in_fp32(path):
     model, faint = small_net(), IMAGES * 1e-3
     model.conv1.weight.data *= 3000
     model.bn1.running_var[0], model.bn1.running_mean[0] = 0, 0
-    report = export(model, faint, path, precision="fp16")
+    report = export(model, faint, path, precision="fp16", data=faint)
     assert [name for name, kind in weight_types(path).items() if kind == TensorProto.FLOAT] == [
         "conv1"
     ]

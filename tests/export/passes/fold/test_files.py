@@ -168,7 +168,11 @@ def test_dynamic_sizes_are_chosen_for_the_check_but_nan_proves_nothing(tmp_path)
     g = Graph("n", 4, "height", "width")
     y = g.bn(g.conv("x", 4, 4), 4)
     assert fold(saved(g.model(y), tmp_path), tmp_path / "out.onnx").passed
-    report = fold(saved(g.model(g.op("Log", y)), tmp_path), tmp_path / "out.onnx")
+    source, before = saved(g.model(g.op("Log", y)), tmp_path), (tmp_path / "out.onnx").read_bytes()
+    with pytest.raises(ExportError, match="stays as it was"):
+        fold(source, tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx").read_bytes() == before
+    report = fold(source, tmp_path / "new.onnx")
     assert report.parity.status == "not run" and "--data" in report.parity.notes[0]
 
 

@@ -83,7 +83,7 @@ def test_a_shared_weight_is_copied_and_the_growth_reported(tmp_path):
     assert (
         0 < report.weight_bytes_after - report.weight_bytes_before <= report.folded[0].copied_bytes
     )
-    assert "2,304 bytes copied" in str(report)
+    assert "2,304 bytes copied" in report.to_text(verbose=True)
 
 
 def test_a_large_tied_weight_folds_through_its_transpose(tmp_path):

@@ -46,11 +46,11 @@ def test_pools_and_concatenations_keep_one_step(quantised, target):
 
 def test_onnxruntime_runs_integer_kernels_that_cannot_overflow(quantised, tmp_path):
     path, x = quantised("int8", "onnxruntime")[0], pictures(64, seed=1)
-    actual = run(path, x, integer_kernels=True, optimised_to=tmp_path / "fused.onnx")
+    actual = run(path, x, optimised_to=tmp_path / "fused.onnx")
     fused = operators(tmp_path / "fused.onnx")
     assert (fused["QLinearConv"], fused["QLinearAdd"], fused["QGemm"]) == (8, 1, 1)
     assert not {"Conv", "FusedConv", "Gemm", "Add", "Relu"} & fused.keys()
-    assert np.linalg.norm(actual - run(path, x)) < 0.01 * np.linalg.norm(actual)
+    assert np.linalg.norm(actual - run(path, x, as_written=True)) < 0.01 * np.linalg.norm(actual)
     file = File(path)
     for name in "stem.0/Conv", "first.0/Conv", "last.0/Conv", "head/Gemm":
         codes = file.array(file.source(file.named(name), 1).input[0]).astype(int)

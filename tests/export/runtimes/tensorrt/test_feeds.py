@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from trainops_export import ExportError, TensorSpec
+from trainops_export.runtimes.tensorrt._engine import filled_part
 from trainops_export.runtimes.tensorrt._feeds import prepare_feeds
 
 VALUES = np.arange(6).reshape(2, 3)
@@ -70,3 +71,10 @@ def test_a_column_of_one_sample_and_an_inference_tensor_become_plain():
     for given in torch.arange(4.0).view(1, 4)[:, 1], made_in_inference:
         tensor = prepare_feeds([given], {}, spec, {"n": [1, 1, 4]})["x"]
         assert (tensor.stride(), tensor.tolist(), tensor.is_inference()) == ((1,), [1.0], False)
+
+
+def test_an_output_is_cut_from_a_larger_buffer():
+    common = pytest.importorskip("polygraphy.common")
+    values = torch.arange(10.0)
+    output = common.FormattedArray(values.view(torch.uint8), (2, 3))
+    assert torch.equal(filled_part(output, torch.float32), values[:6].view(2, 3))

@@ -1,0 +1,115 @@
+"""A file fails to run at exactly the sizes that break its conditions."""
+
+import itertools
+import json
+import math
+
+import onnx
+import pytest
+import torch
+
+from tests.export.engine.support import builds_engines
+from tests.export.models import Composed, operators, run_file
+from tests.export.passes.fold.graphs import Graph
+from trainops_export import (
+    ExportError,
+    build_engine,
+    export,
+    fold,
+    quantize,
+    write_triton_repository,
+)
+
+
+def stating(rule, path):
+    """As earlier releases wrote it: the condition is a note."""
+    g = Graph("batch", 3, "height", 4)
+    model = g.model(g.bn(g.conv("x", 3, 4), 4))
+    terms = {"version": 1, "conditions": [{"rule": rule, "place": "m.py:1"}]}
+    onnx.helper.set_model_props(model, {"trainops.terms": json.dumps(terms)})
+    onnx.save(model, path)
+    return path
+
+
+def runs(path, batch, height):
+    try:
+        run_file(path, torch.ones(batch, 3, height, 4))
+    except Exception as error:
+        assert "This file is right only where" in str(error)
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "batch <= 2",
+        "(height % 4) == 0",
+        "((height - 9) // 2) % 3 != 1 or batch > 2",
+        "max(1, trunc(0.3 * float(height))) >= min(batch, 2) and not height == 5",
+        "ceil(height / 3) * batch < abs(-height + 1) + height % batch",
+    ],
+)
+def test_fold_makes_a_stated_condition_hold_and_keeps_it(tmp_path, rule):
+    path = stating(rule, tmp_path / "m.onnx")
+    for _ in range(2):
+        fold(path, path, check=False)
+    assert operators(path)["Reshape"] == 1
+    for batch, height in itertools.product((1, 3), range(1, 13)):
+        holds = eval(rule, vars(math) | {"batch": batch, "height": height})
+        assert runs(path, batch, height) == holds, (batch, height)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_a_quantised_file_keeps_it(tmp_path, target):
+    path = stating("batch <= 16", tmp_path / "m.onnx")
+    quantize(path, path, torch.randn(16, 3, 4, 4), target=target)
+    assert runs(path, 16, 4) and not runs(path, 17, 4)
+
+
+def test_triton_gets_no_file_that_is_wrong_at_some_sizes(tmp_path):
+    path = stating("batch <= 4", tmp_path / "m.onnx")
+    with pytest.raises(ExportError, match="Run trainops fold"):
+        write_triton_repository(path, tmp_path / "models")
+    fold(path, path)
+    home = write_triton_repository(path, tmp_path / "models")
+    assert "max_batch_size: 4\n" in (home / "config.pbtxt").read_text()
+
+
+@builds_engines
+@pytest.mark.slow
+def test_an_engines_profile_stays_within_it(tmp_path):
+    path = stating("(height % 4) == 0 and batch <= 6", tmp_path / "m.onnx")
+    with pytest.raises(ExportError, match="height 30"):
+        build_engine(path, tmp_path / "e", batch=2, ranges={"height": "4:8:30"})
+    path = stating("batch <= 6", tmp_path / "m.onnx")
+    with pytest.raises(ExportError, match="batch 7"):
+        build_engine(path, tmp_path / "e", batch="1:2:7", ranges={"height": 4})
+    report = build_engine(path, tmp_path / "e", ranges={"height": "4:8:32"})
+    assert report.profile["batch"] == [1, 6, 6]
+
+
+def branch(self, x):
+    return x.softmax(1) if x.shape[0] > 16 else x.tanh()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["unchecked", "program"])
+def test_other_ways_to_a_file_enforce_it_too(tmp_path, way):
+    model, x, path = Composed(branch), torch.randn(2, 3, 1, 4), tmp_path / "m.onnx"
+    if way == "program":
+        shapes = [{0: torch.export.Dim("n", max=16)}]
+        torch.export.save(
+            torch.export.export(model, (x,), dynamic_shapes=shapes), tmp_path / "m.pt2"
+        )
+        model = torch.export.load(tmp_path / "m.pt2")
+    export(model, x, path, check=way == "program")
+    assert runs(path, 16, 1) and not runs(path, 17, 1)
+
+
+@pytest.mark.slow
+def test_an_axis_that_is_right_at_one_size_is_refused(tmp_path):
+    model = Composed(lambda self, x: x.tanh() if 7 < x.shape[1] * 3 < 10 else x.sin())
+    with pytest.raises(ExportError, match="length"):
+        export(model, torch.randn(2, 3), tmp_path / "m.onnx", dynamic=["1=length"])

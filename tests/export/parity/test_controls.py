@@ -1,0 +1,98 @@
+"""A check that could not have failed is no pass."""
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+from tests.export.engine.support import write_graph
+from tests.export.models import Composed
+from tests.export.passes.fold.graphs import Graph
+from trainops_export import ParityError, export, fold, verify
+from trainops_export.cli import app
+
+
+def seeded(seed, end, bias=0.0):
+    torch.manual_seed(seed)
+    model = Composed(lambda self, x: end(self.dense(x)), dense=nn.Linear(8, 5))
+    model.dense.bias.data[0] += bias
+    return model
+
+
+def foreign(model, path):
+    """The dense layer, with no layer marks, and what follows it."""
+    g = Graph("n", 8)
+    weight, bias = (x.detach().numpy() for x in model.dense.parameters())
+    return g, g.op("Gemm", "x", weight, bias, transB=1), path / "m.onnx"
+
+
+def saved(g, y, path, kind=onnx.TensorProto.FLOAT):
+    file = g.model(y)
+    file.graph.output[0].type.tensor_type.elem_type = kind
+    onnx.save(file, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("bias", "own", "other"), [(9, "passed", "failed"), (1e4, "inconclusive", "inconclusive")]
+)
+@pytest.mark.parametrize("end", ["argmax", "softmax"])
+def test_one_class_on_every_input_calls_for_better_inputs(tmp_path, end, bias, own, other):
+    def build(seed):
+        return seeded(seed, lambda y: getattr(y, end)(1), bias * (2 if end == "softmax" else 1))
+
+    g, y, path = foreign(build(1), tmp_path)
+    if end == "argmax":
+        saved(g, g.op("ArgMax", y, axis=1, keepdims=0), path, onnx.TensorProto.INT64)
+    else:
+        saved(g, g.op("Softmax", y), path)
+    assert [verify(build(seed), path).status for seed in (1, 2)] == [own, other]
+
+
+def test_weights_that_the_tolerance_would_hide(tmp_path):
+    model = Composed(lambda self, x: x[:, :5] + 1e-3 * self.dense(x), dense=nn.Linear(8, 5))
+    g, y, path = foreign(model, tmp_path)
+    saved(g, g.op("Add", g.op("Slice", "x", [0], [5], [1]), g.op("Mul", y, 1e-3)), path)
+    assert verify(model, path).passed
+    report = verify(model, path, tolerance=0.01)
+    assert report.status == "inconclusive" and "other weights" in report.notes[0]
+
+
+def test_a_tenth_is_caught_under_any_tolerance(tmp_path):
+    g, y, path = foreign(model := seeded(0, lambda y: y), tmp_path)
+    x = torch.randn(32, 8)
+    assert verify(model, saved(g, y, path), x, tolerance=0.5).passed
+    report = verify(model, saved(g, g.op("Mul", y, 1.1), path), x, tolerance=0.5)
+    assert report.outputs[0].problem == "1.10 times its size"
+
+
+@pytest.mark.slow
+def test_a_tenth_is_caught_where_rounding_moves_each_value_further(tmp_path):
+    def build(gain):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(8, 48), nn.LayerNorm(48), nn.Linear(48, 30))
+        layers[0].bias.data += 30
+        return Composed(lambda self, x: self.layers(x) * gain, layers=layers)
+
+    x, path = torch.randn(32, 8), tmp_path / "m.onnx"
+    report = export(build(1), x, path, precision="bf16", data=x).parity
+    assert report.passed and report.outputs[0].tolerance > 0.25
+    assert not verify(build(1.1), path, x).passed
+
+
+@pytest.mark.slow
+def test_an_inconclusive_export_writes_nothing(tmp_path):
+    with pytest.raises(ParityError, match="Give --data") as failure:
+        export(Composed(lambda self, x: x[x > 1e9]), torch.randn(2, 4), tmp_path / "m.onnx")
+    assert failure.value.report.parity.status == "inconclusive" and not list(tmp_path.iterdir())
+
+
+def test_an_inconclusive_fold_is_exit_1_and_replaces_nothing(tmp_path):
+    path = write_graph(tmp_path / "m.onnx", "(float[n, 4] x) => (bool[n, 4] y) {y = IsNaN(x)}")
+    result = CliRunner().invoke(app, f"fold {path} -o {tmp_path}/new.onnx")
+    assert result.exit_code == 1 and result.stdout.startswith("Verdict: inconclusive")
+    (tmp_path / "new.onnx").write_text("good")
+    with pytest.raises(ParityError):
+        fold(path, tmp_path / "new.onnx")
+    assert (tmp_path / "new.onnx").read_text() == "good"
