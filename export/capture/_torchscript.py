@@ -68,7 +68,9 @@ def by_tracing(
     write_marks(model, [Mark(value.name or "", *mark) for value, mark in marks.items()])
     places = list(dict.fromkeys(observed.watcher.on_sizes))
     note = f"Tracing fixed what Python made of a size at {listing(places)}."
-    return Captured(model, "torch.jit.trace", notes=[note] if places else [])
+    if not places:
+        return Captured(model, "torch.jit.trace")
+    return Captured(model, "torch.jit.trace", notes=[note], blind_at=os.path.basename(places[0]))
 
 
 def by_scripting(

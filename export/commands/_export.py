@@ -1,16 +1,14 @@
 """`export`: model -> ONNX -> fold -> precision -> parity, and only then the file."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import onnx_ir as ir
-import torch
 
 from ..calibration._budget import split_for
-from ..calibration._peaks import measure_peaks, read_statistics
 from ..capture._captured import Captured
 from ..capture._routes import captures
 from ..core._errors import ExportError, check_choice, listing
@@ -19,38 +17,26 @@ from ..core._progress import step
 from ..engine._build import build_engine, check_engine_options
 from ..engine._profile import resolve_profile
 from ..engine._record import record_path
-from ..graph._guard import guarded
-from ..graph._marks import read_marks, write_marks
-from ..graph._onnx_file import save_onnx
-from ..graph._specs import input_specs, quantised_as, tensor_specs
-from ..graph._terms import Terms, read_terms, write_terms
+from ..graph._specs import input_specs
 from ..load._example import example_for
 from ..load._inputs import Inputs, as_specs
 from ..load._samples import Data, Samples
 from ..load._torch_model import (
     Model,
-    WithConstants,
     check_weights,
     has_fake_quantisers,
     inference_copy,
     split_constants,
 )
-from ..parity._sizes import check_axes_stay_free
 from ..parity._tolerance import check_tolerance
-from ..passes._precision import lower_precision
-from ..passes.fold import fold_graph
-from ..passes.plugins._batch_norm import insert_batch_norm_plugins
-from ..report import Condition, EngineReport, ExportReport, ParityError
-from ..timing._latency import cpu_latency
+from ..report import EngineReport, ExportReport, ParityError
+from ._export_job import Job
 from ._quantize import (
-    KEPT_AS_TRAINED,
     QDQ_OPSET,
     QUANTISED,
     Settings,
     check_real,
     keeps_own_nodes,
-    quantised,
-    raise_unless_passed,
     settings_for,
 )
 from ._triton import add_to_repository, check_repository
@@ -85,7 +71,7 @@ def export(
 ) -> ExportReport:
     """Writes `model`, as it runs in eval mode, to an ONNX file, and proves that the two agree.
 
-    The model is left as it was. If parity fails, this raises ParityError and writes nothing.
+    The model is left as it was. Unless parity passes, this raises ParityError and writes nothing.
 
     Args:
         example_inputs: A tensor, a tuple of them, or a dict by name. Any None, bool, number or
@@ -124,7 +110,7 @@ def export(
     model, example_inputs = split_constants(model, example_inputs)
     notes = check_weights(inference_copy(model))
     example = example_for(model, example_inputs, data)
-    job = _Job(model, str(path), batch_norm, precision, cast_io, settings, check, tolerance, notes)
+    job = Job(model, str(path), batch_norm, precision, cast_io, settings, check, tolerance, notes)
 
     def attempt(captured: Captured) -> tuple[ExportReport, Samples]:
         samples = example.samples_for(input_specs(captured.graph))
@@ -134,22 +120,14 @@ def export(
         if settings and not keeps_own_nodes(captured.graph, settings):
             check_real(data)
             split_for(samples, max_drop)
-        return job.write_floats(captured, samples, draft), samples
+        return job.write_fp32(captured, samples, draft), samples
 
     with staged(path) as draft:
         found = captures(
             model, example.inputs, static_batch, dynamic, opset or least_opset, opset is None
         )
         graph, (report, samples) = _first_that_passes(found, attempt)
-        # A CPU only emulates the other precisions, so its time would mislead.
-        for_cpu = settings.scheme.for_cpu if settings else report.precision == "fp32"
-        if check and for_cpu and batch_norm != "plugin":
-            report.latency = cpu_latency(draft, samples)
-        if job.calibrates(graph):
-            in_fp32, report.latency = report.latency, None
-            job.write_quantised(graph, samples, report, draft)
-            if in_fp32:
-                report.latency = replace(cpu_latency(draft, samples), fp32_ms=in_fp32.ms)
+        job.finish(graph, samples, report, draft)
         report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
     try:
         if engine is not None:
@@ -216,99 +194,3 @@ def _first_that_passes(
             return captured.graph, attempt(captured)
         except (ParityError, ExportError) as failure:
             failures.append(failure)
-
-
-@dataclass
-class _Job:
-    """From a captured graph to a verified draft."""
-
-    model: Model
-    path: str
-    batch_norm: str
-    precision: str
-    cast_io: bool
-    settings: Settings | None
-    check: bool
-    tolerance: float | None
-    notes: list[str]
-
-    def calibrates(self, graph: ir.Model) -> bool:
-        return self.settings is not None and not quantised_as(graph)
-
-    def write_floats(self, captured: Captured, samples: Samples, draft: Path) -> ExportReport:
-        """A graph that is to be quantised is verified here too: 8 bits would hide a small fault."""
-        graph, is_final = captured.graph, not self.calibrates(captured.graph)
-        if captured.route != "torch.export" and not self.check:
-            problem = f"Only parity makes {captured.route} safe. Leave out --no-verify."
-            raise ExportError(" ".join([problem, *captured.notes[-1:]]))
-        if quantised_as(graph):  # by training
-            target = self.settings.scheme.target if self.settings else "tensorrt"
-            write_terms(graph, Terms(target=target))
-        report = self._optimise(graph, samples)
-        report.captured_by, report.notes = captured.route, self.notes + captured.notes
-        if quantised_as(graph):
-            report.precision = quantised_as(graph)
-            report.notes.append(KEPT_AS_TRAINED)
-        is_static = all(isinstance(size, int) for spec in report.inputs for size in spec.shape[:1])
-        if is_static and isinstance(self.model, torch.export.ExportedProgram):
-            report.notes.append("The captured model fixes the batch size.")
-        self._save(graph, [], draft)
-        # Even unchecked, a file must not take sizes at which the model runs other code.
-        if self.check or any(assumption.place for assumption in captured.assumptions):
-            axes = {size for spec in samples.specs for size in spec.shape if isinstance(size, str)}
-            assumed = captured.assumptions + [Condition(f"{axis} != 1") for axis in sorted(axes)]
-            data, tolerance = samples.split(2)[0], None
-            if is_final and self.check:
-                data, tolerance = samples, self.tolerance
-            parity = verified(self.model, draft, data, "onnxruntime", tolerance, assumed)
-            if parity.conditions:
-                check_axes_stay_free(parity.conditions, samples)
-                self._save(graph, parity.conditions, draft)
-            if self.check and parity.conditions:  # those are other bytes
-                parity = verified(self.model, draft, data, "onnxruntime", tolerance)
-            if self.check:
-                report.parity = parity
-                raise_unless_passed(report, is_final)
-            else:
-                report.notes += [f"The file runs only where {rule}." for rule in parity.conditions]
-        return report
-
-    def write_quantised(
-        self, graph: ir.Model, samples: Samples, report: ExportReport, draft: Path
-    ) -> None:
-        assert self.settings is not None
-        result, marks = quantised(graph, read_marks(graph), samples, self.settings, report)
-        write_marks(result, marks)
-        for earlier in draft.parent.iterdir():  # the floats may have needed a side file
-            earlier.unlink()
-        save_onnx(guarded(result), draft)
-        report.inputs, report.outputs = input_specs(result), tensor_specs(result.graph.outputs)
-        if self.check:
-            report.parity = verified(self.model, draft, samples, "onnxruntime", self.tolerance)
-            raise_unless_passed(report)
-
-    def _optimise(self, graph: ir.Model, samples: Samples) -> ExportReport:
-        """Folding comes before precision, so that each weight is rounded from its folded value."""
-        marks, as_plugins, kept = read_marks(graph), self.batch_norm == "plugin", []
-        from_example = self.precision == "fp16" and samples.is_example
-        statistics = read_statistics(graph, samples) if from_example else None
-        with step("Folding"):
-            folding = fold_graph(graph, self.path, keep=self.batch_norm != "fold")
-        if self.precision in ("fp16", "bf16"):
-            with step(f"Converting to {self.precision}"):
-                peaks = measure_peaks(graph, samples, statistics)
-                kept = lower_precision(graph, self.precision, peaks, self.cast_io, as_plugins)
-        write_marks(graph, marks)
-        if as_plugins:
-            plugins = set(insert_batch_norm_plugins(graph))
-            for fate in (fate for fate in folding.batch_norms if fate.name in plugins):
-                fate.action, fate.reason = "plugin", ""
-        outputs = tensor_specs(graph.graph.outputs)
-        return ExportReport(self.path, self.precision, input_specs(graph), outputs, folding, kept)
-
-    def _save(self, graph: ir.Model, conditions: list[Condition], draft: Path) -> None:
-        terms = replace(read_terms(graph), conditions=conditions)
-        if isinstance(self.model, WithConstants):
-            terms.arguments, terms.constants = self.model.arguments, self.model.constants
-        write_terms(graph, terms)
-        save_onnx(guarded(graph), draft)

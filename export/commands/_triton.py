@@ -77,7 +77,7 @@ def _of_onnx_file(path: Path) -> tuple[Interface, dict[str, Path]]:
         raise ExportError(
             f"{path} is wrong at some sizes, and takes them. Run trainops fold on it."
         )
-    return of_onnx_file(path), {**side_files(model), "model.onnx": path}
+    return of_onnx_file(path, model), {**side_files(model), "model.onnx": path}
 
 
 def _refuse_plugins(names: list[str]) -> None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from ..core._errors import ExportError
+from ..graph._nodes import op_type
 from ..graph._specs import tensor_specs
 from ..graph._terms import broken, read_terms
 from ..load._inputs import as_feeds, random_inputs
@@ -28,21 +30,35 @@ class Interface:
     on_cpu: bool = False
 
 
-def of_onnx_file(path: Path) -> Interface:
+def of_onnx_file(path: Path, model: ir.Model) -> Interface:
     """Triton refuses an output whose shape is not the one that ONNX Runtime infers."""
-    runtime = OnnxRuntime(path)
-    terms, inferred = read_terms(runtime.graph), runtime.output_shapes()
-    outputs = [
-        replace(s, shape=inferred[s.name]) for s in tensor_specs(runtime.graph.graph.outputs)
-    ]
-    for value in (value for value in runtime.graph.graph.inputs if not value.is_initializer()):
-        if value.shape is None:
+    runtime, terms = OnnxRuntime(path), read_terms(model)
+    inferred = runtime.output_shapes()
+    outputs = [replace(s, shape=inferred[s.name]) for s in tensor_specs(model.graph.outputs)]
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if (
+            value.shape is None
+            and not value.is_initializer()
+            and not inferred.get(value.name or "")
+        ):
             raise ExportError(
                 f"Triton needs the number of axes of {value.name}, which {path} lacks."
             )
     batches = _batch_sizes(runtime.inputs, outputs, {}, terms.conditions, runtime)
-    on_cpu = terms.target == "onnxruntime"
+    on_cpu = terms.target == "onnxruntime" or (not terms.target and _has_cpu_codes(model))
     return Interface("onnxruntime_onnx", runtime.inputs, outputs, *batches, on_cpu)
+
+
+def _has_cpu_codes(model: ir.Model) -> bool:
+    """As another tool quantises for a CPU: no GPU kernel takes unsigned codes."""
+    return any(
+        op_type(node) == "DynamicQuantizeLinear"
+        or (
+            op_type(node) == "QuantizeLinear"
+            and all(zero is None or zero.dtype == ir.DataType.UINT8 for zero in node.inputs[2:])
+        )
+        for node in model.graph
+    )
 
 
 def of_engine(record: EngineReport, source: Path | None) -> Interface:

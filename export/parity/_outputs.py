@@ -87,8 +87,9 @@ class OutputJudge:
             table = names, axis, actual, expected, others, LOOKS, self.precision, self.tolerance
             if found := compare_table(*table):
                 results.update({result.name: result for result in found[0]})
-                is_sharp = found[0][0].tolerance <= MOST_GAIN
-                for pooled in (self._pooled[name] for name in names if expected[name].size):
+                is_sharp = found[0][0].tolerance <= MOST_GAIN and not found[1]
+                scaled = [n for n in names if expected[n].size and expected[n].dtype.kind == "f"]
+                for pooled in (self._pooled[name] for name in scaled):
                     pooled.tells_scale = (
                         pooled.tells_scale or is_sharp or tells_scale(names, axis, actual, expected)
                     )

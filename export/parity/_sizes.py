@@ -9,13 +9,27 @@ from ..core._errors import ExportError
 from ..graph._terms import axis_sizes, broken, read_terms
 from ..load._inputs import Tensors, resized
 from ..load._samples import Samples
+from ..load._torch_model import Model, inference_copy
 from ..report import Condition
 from ..runtimes._backend import Backend
 from ._outputs import Oracle
+from ._paths import other_paths
 
 MAX_VALUES = 2**24  # of an input that is only a probe
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64)  # models with skip connections take multiples of their stride
 _TRIES = 3
+_FAR = 2**13
+
+
+def far_branches(model: Model, samples: Samples, place: str) -> list[Condition]:
+    """What a tracer that tells no assumptions may have made: that no axis grows into other code."""
+    inputs = {n: x.to("meta") for n, x in next(samples.split(2)[0].batches()).inputs.items()}
+    module, found = inference_copy(model).to("meta"), []
+    for label, size in axis_sizes(samples.specs, inputs).items():
+        near, at = range(size, size + 4), partial(resized, inputs, samples.specs, label)
+        others = other_paths(module, at, [*near, max(16 * size, _FAR)])
+        found += [Condition(f"{label} < {other}", place) for other in others if other not in near]
+    return found
 
 
 def check_axes_stay_free(conditions: Sequence[Condition], samples: Samples) -> None:

@@ -52,7 +52,10 @@ class SourceFile(OnnxRuntime):
 
     def rough_results(self, inputs: Tensors, look: int) -> Arrays:
         feeds = {name: self._nudged(x, look) for name, x in as_feeds(inputs).items()}
-        return self._numeric(run_session(self._rough or self._session, feeds))
+        try:
+            return self._numeric(run_session(self._rough or self._session, feeds))
+        except ExportError:  # an input must be exact, as a resize's factor of 1
+            return self.results(inputs)
 
     def other_results(self, inputs: Tensors) -> Arrays | None:
         other, random = self.graph.clone(), np.random.default_rng(0)

@@ -3,6 +3,9 @@
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+
+from ..core._errors import ExportError
 from ..core._progress import step
 from ..graph._terms import broken, read_terms
 from ..load._inputs import as_feeds
@@ -20,10 +23,15 @@ def cpu_latency(path: Path, samples: Samples) -> Latency:
         step(f"Timing {path.name}") as done,
         closing(OnnxRuntimeRunner(path, False, None)) as runner,
     ):
-        conditions = read_terms(runner.graph).conditions
-        axis = str(next((spec.shape[0] for spec in samples.specs if spec.shape), ""))
-        batches = samples.split(1)[0].batches(lambda size: not broken(conditions, {axis: size}))
-        inputs = next(batches).inputs
-        size = len(inputs[samples.batched[0]]) if samples.batched else 1
-        timing = timed(runner.prepare(as_feeds(inputs)), size, _SECONDS, done)
-        return Latency(timing.median_ms, None, size, runner.device)
+        try:
+            call = runner.prepare(feeds := _feeds(samples.split(1)[0], runner))
+        except ExportError:  # as its model, it takes no single sample
+            call = runner.prepare(feeds := _feeds(samples, runner))
+        size = len(feeds[samples.batched[0]]) if samples.batched else 1
+        return Latency(timed(call, size, _SECONDS, done).median_ms, None, size, runner.device)
+
+
+def _feeds(samples: Samples, runner: OnnxRuntimeRunner) -> dict[str, np.ndarray]:
+    conditions = read_terms(runner.graph).conditions
+    axis = str(next((spec.shape[0] for spec in samples.specs if spec.shape), ""))
+    return as_feeds(next(samples.batches(lambda size: not broken(conditions, {axis: size}))).inputs)

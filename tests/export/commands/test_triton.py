@@ -6,10 +6,12 @@ from pathlib import Path
 
 import onnx
 import pytest
+import torch
 from google.protobuf import text_format
+from torch import nn
 
 from tests.export.engine.support import builds_engines, write_graph
-from trainops_export import ExportError, build_engine, write_triton_repository
+from trainops_export import ExportError, build_engine, export, write_triton_repository
 
 pytestmark = pytest.mark.slow
 
@@ -117,3 +119,13 @@ def test_an_edited_configuration_is_kept(relu, pooling, tmp_path):
     with pytest.raises(ExportError, match="was edited"):
         config_of(shutil.copy(pooling, path), tmp_path)
     assert (tmp_path / "models/m/1/model.onnx").read_bytes() == relu.read_bytes()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_inputs_and_outputs_in_16_bits(tmp_path, precision):
+    export(
+        nn.Linear(4, 3), torch.randn(2, 4), tmp_path / "m.onnx", precision=precision, cast_io=True
+    )
+    config, _ = config_of(tmp_path / "m.onnx", tmp_path)
+    kinds = {schema.DataType.Name(x.data_type) for x in (*config.input, *config.output)}
+    assert kinds == {f"TYPE_{precision.upper()}"} and config.max_batch_size == 32

@@ -90,6 +90,18 @@ def test_an_engines_profile_stays_within_it(tmp_path):
     assert report.profile["batch"] == [1, 6, 6]
 
 
+@builds_engines
+@pytest.mark.slow
+def test_tensorrt_itself_evaluates_it(tmp_path):
+    path = stating("(height % 4) == 0", tmp_path / "m.onnx")
+    fold(path, path)
+    file = onnx.load(path)
+    del file.metadata_props[:]  # as in a build by trtexec, which reads none
+    onnx.save(file, path)
+    with pytest.raises(ExportError, match="IShuffleLayer This file is right only where"):
+        build_engine(path, tmp_path / "e", ranges={"height": "4:6:8"})
+
+
 def branch(self, x):
     return x.softmax(1) if x.shape[0] > 16 else x.tanh()
 
@@ -106,6 +118,18 @@ def test_other_ways_to_a_file_enforce_it_too(tmp_path, way):
         model = torch.export.load(tmp_path / "m.pt2")
     export(model, x, path, check=way == "program")
     assert runs(path, 16, 1) and not runs(path, 17, 1)
+
+
+@pytest.mark.slow
+def test_a_branch_that_torchscripts_tracer_fixed_far_from_the_example(tmp_path):
+    def forward(self, x):
+        y = self.gru(x.flatten(1, 2))[0].mean(1)
+        return y.tanh() if x.shape[2] > 300 else y
+
+    model = Composed(forward, gru=torch.nn.GRU(4, 4, batch_first=True))
+    report = export(model, torch.randn(2, 3, 5, 4), tmp_path / "m.onnx", dynamic=["height"])
+    assert report.captured_by == "torch.jit.trace"
+    assert runs(tmp_path / "m.onnx", 1, 300) and not runs(tmp_path / "m.onnx", 1, 301)
 
 
 @pytest.mark.slow
