@@ -17,7 +17,9 @@ METHOD = (
     "Each fault is planted in the fp32 file, in a layer drawn with a fixed seed, and verified on "
     "one random sample. One weight moves by its tensor's deviation. One batch norm's variances are "
     "2% off. The slice of an output that has the smallest values is 10% too small. One "
-    "convolution's padding moves to one side. A dash marks a model without such a layer."
+    "convolution's padding moves to one side. In the fp16 file, the first output is a tenth "
+    "larger, or the model has other weights, each matrix moved by a tenth of its deviation. A dash "
+    "marks a model without such a layer."
 )
 Feeds = dict[str, np.ndarray]
 
@@ -45,6 +47,42 @@ def verdicts(model: nn.Module, path: Path, inputs: list[torch.Tensor]) -> dict[s
         "Small output": planted(lambda graph: small_output(graph, session.run(None, feeds))),
         "Padding": planted(one_padding),
     }
+
+
+def half_verdicts(model: nn.Module, path: Path, inputs: list[torch.Tensor]) -> dict[str, str]:
+    def verdict(model: nn.Module, path: Path) -> str:
+        return "MISSED" if trainops_export.verify(model, path, inputs).passed else "caught"
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    feeds = {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), inputs, strict=True)}
+    larger = a_tenth_larger(onnx.load(path), session.run(None, feeds))
+    assert larger is not None
+    onnx.save(larger, path.with_name("faulty.onnx"))
+    other = copy.deepcopy(model)
+    for weight in (weight.data for weight in other.parameters() if weight.ndim > 1):
+        weight += 0.1 * weight.std() * torch.randn_like(weight)
+    return {
+        "A tenth, fp16": verdict(model, path.with_name("faulty.onnx")),
+        "Other weights, fp16": verdict(other, path),
+    }
+
+
+def a_tenth_larger(file: onnx.ModelProto, outputs: list[np.ndarray]) -> onnx.ModelProto | None:
+    """A copy in which that holds for the first floating-point output that is not all zeros."""
+    for info, y in zip(file.graph.output, outputs, strict=True):
+        if y.dtype.kind == "f" and y[np.isfinite(y)].any():
+            faulty = copy.deepcopy(file)
+            _multiply(faulty.graph, info.name, np.array(1.1, y.dtype))
+            return faulty
+    return None
+
+
+def _multiply(graph: onnx.GraphProto, output: str, factors: np.ndarray) -> None:
+    for node in graph.node:
+        for names in node.input, node.output:
+            names[:] = ["before_fault" if other == output else other for other in names]
+    constant = helper.make_node("Constant", [], ["fault"], value=numpy_helper.from_array(factors))
+    graph.node.extend([constant, helper.make_node("Mul", ["before_fault", "fault"], [output])])
 
 
 def _drawn(count: int) -> int:
@@ -79,11 +117,7 @@ def small_output(graph: onnx.GraphProto, outputs: list[np.ndarray]) -> bool:
             peaks = np.abs(y).max(tuple(a for a in range(y.ndim) if a != axis), keepdims=True)
             slices.append((peaks.min(), info.name, np.where(peaks == peaks.min(), 0.9, 1)))
     _, name, factors = min(slices, key=lambda found: found[0])
-    for node in graph.node:
-        for names in node.input, node.output:
-            names[:] = ["before_fault" if other == name else other for other in names]
-    graph.initializer.append(numpy_helper.from_array(factors.astype(np.float32), "fault"))
-    graph.node.append(helper.make_node("Mul", ["before_fault", "fault"], [name]))
+    _multiply(graph, name, factors.astype(np.float32))
     return True
 
 

@@ -35,10 +35,11 @@ from benchmarks.table import Table
 Rows = list[list[dict[str, Any]]]  # for each table
 
 
-def scores(path: Path, images: np.ndarray, integer_kernels: bool = False) -> np.ndarray:
+def scores(path: Path, images: np.ndarray, as_served: bool = False) -> np.ndarray:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.add_session_config_entry("session.disable_quant_qdq", str(int(not integer_kernels)))
+    if not as_served:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     batches = np.array_split(images, max(images.size // 2**18, 1))
     return np.concatenate([session.run(None, {"x": x})[0] for x in batches if len(x)])
@@ -101,7 +102,7 @@ def measure(task: Task, cache: Path, folder: Path) -> Rows:
             "INT8 share": 100 * report.quantisation.share,
             "Seconds": time.process_time() - start,
         }
-        results = {"trainops": scores(path, task.images, target == "onnxruntime")}
+        results = {"trainops": scores(path, task.images, as_served=True)}
         results |= {
             n: kept_scores(file, task.images) for (t, n), file in files.items() if t == target
         }
@@ -146,7 +147,7 @@ def run() -> list[Table]:
         f"epoch on Fashion-MNIST (Xiao et al., 2017) at 32x32, calibrated on {4 * CALIBRATION} "
         f"training pictures and judged on {JUDGED_FASHION:,} test pictures. There is no accuracy "
         "budget. The peers have their default calibration, with weights for each channel. "
-        "trainops' CPU files run on the integer kernels. All others are rounded as written and "
+        "trainops' files run in a default session. The peers' are rounded as written and "
         "multiplied as floats, which spares the peer the overflow of a CPU without VNNI. The share "
         "is of the multiply-adds, and the seconds are the processor's, without verification.",
     )

@@ -26,6 +26,7 @@ NAMES = (
     "head",
     "folding",
     "zoo",
+    "onnx_cases",
     "int8",
     "plugins",
 )

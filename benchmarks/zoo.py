@@ -1,6 +1,6 @@
 """Real models, exported beside plain torch.onnx.export, and faults planted in their files.
 
-It needs `pip install transformers ultralytics monai`, and downloads three models.
+It needs `pip install transformers ultralytics`, and downloads three models.
 """
 
 import contextlib
@@ -60,10 +60,8 @@ def _yolo() -> nn.Module:
     return DetectionModel("yolo11n.yaml", verbose=False)
 
 
-def _unet() -> nn.Module:
-    from monai.networks.nets import UNet
-
-    return UNet(2, 3, 4, (16, 32, 64, 128), (2, 2, 2), num_res_units=2, norm="batch")
+def _segmenter() -> Any:
+    return trainops_export.load_model("torchvision:lraspp_mobilenet_v3_large", pretrained=False)
 
 
 def _detector(name: str, **arguments: float) -> Entry:
@@ -87,7 +85,7 @@ ZOO = {
         ["1=length"],
         {"length": "8:64:512"},
     ),
-    "MONAI U-Net": Entry(_unet, {"x": [1, 3, 64, 64]}, ["height,width"], _SIDES),
+    "LR-ASPP": Entry(_segmenter, {"input": [1, 3, 64, 64]}, ["height,width"], _SIDES),
     "YOLO11n": Entry(_yolo, {"x": [1, 3, 128, 128]}, ["height,width"], _SIDES),
     "Speaker LSTM": Entry(Speaker, {"x": [1, 40, 100]}, ["2=frames"], {"frames": "20:200:800"}),
     "SSDlite": _detector("ssdlite320_mobilenet_v3_large"),
@@ -167,7 +165,10 @@ def measure(name: str, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     except ParityError as failure:
         print(failure)
         judged["Right, fp16"] = "FAILS"
-    return exported, judged | faults.verdicts(model, path, entry.example(1))
+    judged |= faults.verdicts(model, path, entry.example(1))
+    if judged["Right, fp16"] == "passes":
+        judged |= faults.half_verdicts(model, folder / "half.onnx", entry.example(1))
+    return exported, judged
 
 
 def run() -> list[Table]:
@@ -176,7 +177,7 @@ def run() -> list[Table]:
         "Real models: result, and processor seconds",
         "trainops' time includes verification at several sizes; the peer's file is only loaded. "
         "The first three are pretrained, and the others have random weights with the statistics "
-        "of one batch. DistilBERT has a dynamic length, the U-Net and YOLO a dynamic height and "
+        "of one batch. DistilBERT has a dynamic length, LR-ASPP and YOLO a dynamic height and "
         "width, and the LSTM a dynamic number of frames. torchvision's detectors include their "
         "NMS. Engines are TensorRT-RTX's, built and not run.",
     )
