@@ -20,7 +20,7 @@ from onnx_ir.passes import common as passes
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from trainops.runtime._torch_private import pytree
+from trainops.runtime._torch_private import pytree, script
 
 from ..core._errors import ExportError, listing
 from ..core._files import scratch_folder
@@ -48,7 +48,10 @@ def by_tracing(
         model = _converted(observed, inputs, axes, opset)
     if observed.watcher.on_values:
         place = observed.watcher.on_values[0]
-        raise ExportError(f"torch.jit.trace would fix a data-dependent decision at {place}.")
+        raise ExportError(
+            f"torch.jit.trace would fix a data-dependent decision at {place}. Write it with "
+            "torch.where or torch.cond."
+        )
     graph, marks = model.graph, {}
     for value, (name, call) in zip(graph.outputs[len(outputs) :], observed.layers, strict=True):
         while op_type(producer := value.producer()) == "Identity":
@@ -65,7 +68,9 @@ def by_tracing(
     write_marks(model, [Mark(value.name or "", *mark) for value, mark in marks.items()])
     places = list(dict.fromkeys(observed.watcher.on_sizes))
     note = f"Tracing fixed what Python made of a size at {listing(places)}."
-    return Captured(model, "torch.jit.trace", notes=[note] if places else [])
+    if not places:
+        return Captured(model, "torch.jit.trace")
+    return Captured(model, "torch.jit.trace", notes=[note], blind_at=os.path.basename(places[0]))
 
 
 def by_scripting(
@@ -74,13 +79,20 @@ def by_scripting(
     with explained_briefly("torch.jit.script cannot compile the model"), quiet():
         if call_arguments(module, inputs)[1] or "forward" in vars(module):
             raise TypeError("it takes only tensors, in the order of forward's parameters")
-        model = _converted(torch.jit.script(module), inputs, axes, opset)
+        model = _converted(script(module), inputs, axes, opset)
     _name(model, list(inputs), outputs)
     return Captured(model, "torch.jit.script", notes=["Its layers have no names for parity."])
 
 
 def _converted(module: nn.Module, inputs: Tensors, axes: Axes, opset: int) -> ir.Model:
-    with scratch_folder() as folder, quiet(), _no_stdout(), torch.no_grad(), plain_attention():
+    with (
+        scratch_folder() as folder,
+        quiet(),
+        _silenced(1),
+        _silenced(2),
+        torch.no_grad(),
+        plain_attention(),
+    ):
         torch.onnx.export(
             module.eval(),
             tuple(x.clone() for x in inputs.values()),
@@ -99,16 +111,16 @@ def _converted(module: nn.Module, inputs: Tensors, axes: Axes, opset: int) -> ir
 
 
 @contextmanager
-def _no_stdout() -> Iterator[None]:
-    """When it fails, the exporter prints the whole graph from C++."""
+def _silenced(descriptor: int) -> Iterator[None]:
+    """From C++, the exporter warns of its internals, and prints the whole graph when it fails."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    kept = os.dup(descriptor)
     try:
         with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
+            os.dup2(nowhere.fileno(), descriptor)
         yield
     finally:
-        os.dup2(kept, 1)
+        os.dup2(kept, descriptor)
         os.close(kept)
 
 
@@ -171,7 +183,13 @@ class _Decisions(TorchFunctionMode):
         if name in _TO_PYTHON:
             stack = traceback.extract_stack()[:-1]
             frames = [frame for frame in stack if is_models_code(frame.filename)]
-            if frames and not (frames[-1].line or "").startswith(("assert ", "torch._assert")):
+            # torch's recurrent layers only check a packed sequence, which ONNX has a form for.
+            in_rnn = stack[-1].filename in (nn.modules.rnn.__file__, nn.utils.rnn.__file__)
+            if (
+                frames
+                and not in_rnn
+                and not (frames[-1].line or "").startswith(("assert ", "torch._assert"))
+            ):
                 if holds_data:
                     self.on_values.append(place_in(frames))
                 elif frames[-1] is stack[-1]:  # torch's own layers only check their input
