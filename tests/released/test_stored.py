@@ -80,16 +80,16 @@ def test_a_fused_model_comes_back_fused_and_trains(style, load, device):
 
 
 def assert_trains_fused(model, plain, device, fused=("ReluBackward0", "SiluBackward0")):
-    model, plain = model.to(device).double(), plain.to(device).double()
-    x = models.images().to(device).double()
-    outputs = model(x), plain(x)
+    # On a GPU, torch's hardswish is right only to float32.
+    model, plain, x = model.to(device).double(), plain.double(), models.images().double()
+    outputs = model(x.to(device)).cpu(), plain(x)
     assert node_names(outputs[0]).isdisjoint(fused) and node_names(outputs[1]) & set(fused)
     assert_close(*outputs)
     for output in outputs:
         output.square().sum().backward()
-    assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
-    assert_close(model.state_dict(), plain.state_dict())
-    assert_close(copy.deepcopy(model).eval()(x), plain.eval()(x))
+    assert_close([p.grad.cpu() for p in model.parameters()], [p.grad for p in plain.parameters()])
+    assert_close(model.state_dict(), plain.state_dict(), check_device=False)
+    assert_close(copy.deepcopy(model).eval()(x.to(device)).cpu(), plain.eval()(x))
     reverted = trainops.revert_sync_batchnorm(model)
     assert list(map(type, reverted.modules())) == list(map(type, plain.modules()))
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in reverted.modules())
