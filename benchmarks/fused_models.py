@@ -36,6 +36,7 @@ def workloads() -> list[Workload]:
         "MobileNetV3-Large": models.mobilenet_v3_large,
     }
     found = [*RESNETS[::-1], *(Workload(name, make, 128) for name, make in makers.items())]
+    found.append(Workload("DenseNet-121", models.densenet121, 64))
     if importlib.util.find_spec("ultralytics"):
         found.append(Workload("YOLO11n at 640x640", _yolo, 32, 640))
     return found

@@ -2,10 +2,12 @@
 
 from . import functional
 from .batchnorm import (
+    FusionReport,
     SyncBN,
     convert_sync_batchnorm,
     folded_layers,
     fused_layers,
+    fusion_report,
     recompute_statistics,
     revert_sync_batchnorm,
 )
@@ -40,6 +42,7 @@ __all__ = [
     "CosFace",
     "CosineClassifier",
     "DamagedCheckpointError",
+    "FusionReport",
     "ModelParallelCrossEntropy",
     "ShardedClassifier",
     "ShardedCrossEntropyLoss",
@@ -54,6 +57,7 @@ __all__ = [
     "folded_layers",
     "functional",
     "fused_layers",
+    "fusion_report",
     "load_checkpoint",
     "load_classes",
     "local_state_dict",

@@ -148,3 +148,20 @@ def test_a_file_with_a_condition_on_its_sizes():
     (condition,) = verify(models.Pads(), file, x).conditions
     assert condition.rule == "(((-1)*height) % 4) == 0"
     assert not verify(models.Pads(), file, x[:, :, :10]).passed
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_the_ops_that_training_programs_name(device, is_masked):
+    x, residual = torch.randn(2, 5, 3, 4, dtype=torch.float64, device=device)
+    weight, bias = torch.randn(2, 3, dtype=torch.float64, device=device)
+    x.requires_grad_()
+    if is_masked:
+        mask = torch.arange(5, device=device)[:, None].expand(5, 4) < 3
+        y, _ = torch.ops.trainops.masked_batch_norm(x, mask, weight, bias, 1e-5, 0.2, None)
+        expected = F.leaky_relu(F.batch_norm(x[:3], None, None, weight, bias, True), 0.2)
+        expected = F.pad(expected, (0, 0, 0, 0, 0, 2))
+    else:
+        y, _ = torch.ops.trainops.batch_norm(x, residual, weight, bias, 1e-5, True, 0.0, None)
+        expected = F.silu(F.batch_norm(x, None, None, weight, bias, True) + residual)
+    gradients = [torch.autograd.grad(each, x, residual) for each in (y, expected)]
+    torch.testing.assert_close((y, gradients[0]), (expected, gradients[1]))

@@ -1,26 +1,21 @@
 """Synchronised batch norm: a batch on each rank in; each normalised with the moments of all out.
 
-`_layer.py` turns a call into a record. `fusion/` may add what follows the layer to that record,
+`_layer.py` turns a call into a record. `fusion/` may add what surrounds the layer to that record,
 `paths/` runs it, and `stages/` is the arithmetic. `conversion/` puts layers into a model.
 """
 
 from ._layer import SyncBN
 from ._recompute import recompute_statistics
-from .conversion import _foreign
-from .conversion._convert import (
-    convert_sync_batchnorm,
-    folded_layers,
-    fused_layers,
-    revert_sync_batchnorm,
-)
+from .conversion._convert import convert_sync_batchnorm, revert_sync_batchnorm
+from .fusion._report import FusionReport, folded_layers, fused_layers, fusion_report
 
 __all__ = [
+    "FusionReport",
     "SyncBN",
     "convert_sync_batchnorm",
     "folded_layers",
     "fused_layers",
+    "fusion_report",
     "recompute_statistics",
     "revert_sync_batchnorm",
 ]
-
-_foreign.install()

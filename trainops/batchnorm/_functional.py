@@ -6,11 +6,12 @@ from torch.distributed import ProcessGroup
 
 from ..runtime import _groups
 from ..runtime._dtypes import wide
-from .paths import _composed
-from .paths._eval import evaluate
-from .stages._activations import CURVES, IDENTITY, activate, parse_activation
+from .paths import _ops
+from .paths._call import Call, Running
+from .paths._choice import normalise
+from .stages._activations import parse_activation
 from .stages._arithmetic import join_row, mean_and_variance, update_running
-from .stages._settings import Settings, check_input
+from .stages._checks import check_input
 
 
 def batch_norm_forward_training(
@@ -39,16 +40,12 @@ def batch_norm_forward_training(
         raise ValueError("pass both running_mean and running_var, or neither.")
     if momentum is None:
         raise ValueError("momentum must be a number. For a cumulative average pass 1 / step.")
-    settings = _settings(weight, bias, eps, activation, negative_slope, fix_gamma)
-    after = IDENTITY
-    if not _composed.is_released(settings.activation):
-        settings, after = settings._replace(activation=IDENTITY), settings.activation
-    name = _group_name(sync, process_group)
-    y, moments = _composed.batch_norm(x, None, *_composed.as_released(settings), name)
+    call = _call(x, weight, bias, eps, activation, negative_slope, fix_gamma)
+    (y,), moments = _ops.run_together([call._replace(group=_group_name(sync, process_group))], [])
     with torch.no_grad():
         update_running(moments, running_mean, running_var, None, momentum)
     mean, var = mean_and_variance(moments)
-    return activate(y, after), mean.to(wide(x.dtype)), var.to(wide(x.dtype))
+    return y, mean.to(wide(x.dtype)), var.to(wide(x.dtype))
 
 
 def batch_norm_forward_inference(
@@ -67,8 +64,9 @@ def batch_norm_forward_inference(
     if running_mean is None or running_var is None:
         raise ValueError("inference needs running_mean and running_var.")
     _check(x, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
-    settings = _settings(weight, bias, eps, activation, negative_slope, fix_gamma)
-    return evaluate(x, None, running_mean.contiguous(), running_var.contiguous(), settings)
+    call = _call(x, weight, bias, eps, activation, negative_slope, fix_gamma)
+    running = Running(running_mean.contiguous(), running_var.contiguous())
+    return normalise(call._replace(batch_statistics=False, running=running))
 
 
 @torch.no_grad()
@@ -103,27 +101,25 @@ def batch_norm_backward(
     like = mean if weight is None else weight
     scale = torch.ones_like(like) if weight is None or fix_gamma else weight
     shift = torch.zeros_like(like) if bias is None else bias
-    settings = _settings(scale, shift, eps, activation, negative_slope, False)
-    if not _composed.is_released(settings.activation):
-        settings, after = settings._replace(activation=IDENTITY), settings.activation
-        dy = CURVES[after.curve].backward(dy, evaluate(x, None, mean, var, settings), after)
-    name = _group_name(sync and not use_global_stats, process_group)
-    options = *_composed.as_released(settings), name, not use_global_stats
-    dx, dweight, dbias = _composed.batch_norm_backward(
-        dy, x, None, join_row(1, mean, var), *options
+    call = _call(x, scale, shift, eps, activation, negative_slope, False)._replace(
+        batch_statistics=not use_global_stats,
+        group=_group_name(sync and not use_global_stats, process_group),
     )
-    return dx, dweight.zero_() if fix_gamma else dweight, dbias
+    found = _ops.backward(dy, join_row(1, mean, var), [], call)
+    return found.x, found.weight.zero_() if fix_gamma else found.weight, found.bias
 
 
-def _settings(
+def _call(
+    x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     activation: str | None,
     negative_slope: float,
     fix_gamma: bool,
-) -> Settings:
-    return Settings(
+) -> Call:
+    return Call(
+        x,
         None if weight is None or fix_gamma else weight.contiguous(),
         None if bias is None else bias.contiguous(),
         eps,

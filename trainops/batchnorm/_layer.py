@@ -1,5 +1,6 @@
 """The SyncBN layer: its options, and the record that it makes of each call."""
 
+import functools
 import itertools
 from typing import Any, NoReturn
 
@@ -7,22 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ..runtime import _torch_private as private
 from ..runtime._groups import HasGroup
-from .fusion import _compiler_pass
 from .fusion._folding import FUSED, UNFUSED
-from .fusion._placeholder import materialise
-from .fusion._run import run_fused
-from .fusion._usual import run_usual
-from .paths import _choice, _debug
-from .paths._call import NO_UPDATE, Call, Running
-from .paths._compiled import is_compiling_to_run
-from .paths._names import LAYERS
-from .paths._replicas import Replicable
-from .stages._activations import Activation, parse_activation
-from .stages._settings import check_input, check_mask, fit_residual
+from .fusion._traced import batch_norm, make_call
+from .paths import _debug, _replicas
+from .paths._choice import masked
+from .paths._nccl import exchange_handle, group_of
+from .paths._sites import make_key
+from .stages._activations import parse_activation
+from .stages._checks import check_input, check_mask, fit_residual
 
 _numbers = itertools.count()
+_STORED_PATTERNS = "_source", "_fusion", "_fuses_act", "_was_folded"
 DEFAULTS = {
     "activation": None,
     "negative_slope": 0.01,
@@ -31,7 +28,7 @@ DEFAULTS = {
 }
 
 
-class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
+class SyncBN(nn.SyncBatchNorm, HasGroup, _replicas.Replicable):
     """Batch norm over all ranks or DataParallel replicas: `activation(bn(x) + residual)`.
 
     Takes (batch, channels, ...) in any layout and floating dtype, and returns the same. The first
@@ -53,14 +50,11 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
     fix_gamma: bool
     use_global_stats: bool
 
-    # Set by conversion: the class to revert to, how much to fuse, what comes before the layer, such
-    # as "conv", and what follows it, such as "add+relu".
+    # Set by conversion: the class to revert to, and how much to fuse.
     _origin: type[nn.Module] | None = None
     _level = UNFUSED
-    _source: str | None = None
-    _fusion: str | None = None
-    _was_folded = False  # in its last training call
-    _label_key: Tensor | None = None  # see paths/_labels.py
+    _base: type["SyncBN"] | None = None  # of a class that `joined` made
+    _key: Tensor  # see paths/_sites.py
 
     def __init__(
         self,
@@ -99,17 +93,48 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
 
     def _configure(self, process_group: ProcessGroup | None, sync: bool = True) -> None:
         self.process_group, self.sync, self._number = process_group, sync, next(_numbers)
-        LAYERS.add(self)
+        self._enrol()
         _debug.read_setting()
         if self.fix_gamma and self.weight is not None:
             self.weight.requires_grad_(False)
 
+    def _enrol(self) -> None:
+        patches().install_for(type(self))
+        if self._level:
+            patches().route_fused_calls()
+        tensors = *self.parameters(False), *self.buffers(False), torch.empty(0)
+        self._key = make_key(self, tensors[0].device)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._key = make_key(self, fn(self._key).device)
+        return super()._apply(fn, recurse)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A class that is made at run time is named by the two from which it is made again."""
+        if self._base is None:
+            return super().__reduce_ex__(protocol)
+        return self._base, (1,), self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in super().__getstate__().items() if name != "_label_key"}
+        return {name: x for name, x in super().__getstate__().items() if name != "_key"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        origin = state.get("_origin")
+        if origin is not None and (kind := joined(type(self), origin)) is not type(self):  # type: ignore[arg-type]
+            vars(self).clear()  # what the constructor has left
+            self.__class__ = kind
+            return self.__setstate__(state)
         super().__setstate__(state)
-        LAYERS.add(self)
+        # 0.1.0 stored what it had found, and the release before it no level.
+        stored = [vars(self).pop(name, None) for name in _STORED_PATTERNS]
+        if any(stored) and not self._level:
+            self._level = FUSED
+        return self._enrol()
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> Any:
+        patches().install()
+        return super().convert_sync_batchnorm(module, process_group)
 
     def reset_parameters(self) -> None:
         """torch 2.11's own expects a bias."""
@@ -122,85 +147,71 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
         self, x: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
     ) -> Tensor:
         """`mask` has the shape of x without its channels. Where it is False, x is padding."""
-        return self._forward(x, residual, self._activation(), mask=mask)
-
-    def _activation(self) -> Activation:
-        return parse_activation(self.activation, self.negative_slope)
-
-    def _is_bare(self) -> bool:
-        """Whether its forward is the batch norm and nothing else."""
-        return self.activation is None and type(self).forward is SyncBN.forward
+        return self._normalise(x, residual, mask)
 
     def _exchanges(self) -> bool:
         uses_batch = self.training and not self.use_global_stats
         return uses_batch and self.sync and self._group.resolve() is not None
 
-    def _forward(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        activation: Activation,
-        may_wait: bool = True,
-        mask: Tensor | None = None,
-    ) -> Tensor:
-        if type(x) is not Tensor and isinstance(x, torch.fx.Proxy):  # one node, like torch's own
-            name = x.tracer.path_of_module(self)
-            arguments = (x,) if residual is None else (x, residual)
-            return x.tracer.create_proxy(
-                "call_module", name, arguments, {} if mask is None else {"mask": mask}
-            )
-        if torch.compiler.is_compiling():
-            if self._fusion_level() and is_compiling_to_run():
-                _compiler_pass.install()
-        elif mask is None:
-            is_plain = type(x) is Tensor and residual is None
-            y = run_usual(self, x, None, activation, may_wait) if is_plain else None
-            return run_fused(self, x, residual, activation, may_wait) if y is None else y
-        else:
-            x, residual = materialise(x), materialise(residual)
+    def _normalise(self, x: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
+        if type(x) is not Tensor and isinstance(x, torch.fx.Proxy):
+            return self._as_node(x, residual, mask)
         check_input(x, self.num_features)
-        residual = None if residual is None else fit_residual(residual, x)
-        call = self._call(x, residual, activation)
         if mask is not None:
             check_mask(mask, x)
-            call.mask = mask
-        return _choice.run(call)
+        uses_batch = self.training and not self.use_global_stats
+        group = self._group.resolve() if uses_batch and self.sync else None
+        name = None if group is None else group.group_name
+        running: tuple[Any, ...] = ()
+        if not uses_batch:
+            running = self.running_mean, self.running_var
+        elif self.track_running_stats:
+            running = self.running_mean, self.running_var, self.num_batches_tracked, self.momentum
+        has_activation, key = "activation" in self._options, self._key
+        if torch.compiler.is_dynamo_compiling() and not _prepare(name, x.device, self._level):
+            key = None  # type: ignore[assignment]
+        named: Any = {
+            "x": x,
+            "residual": None if residual is None else fit_residual(residual, x),
+            "mask": mask,
+            "weight": None if self.fix_gamma else self.weight,
+            "bias": self.bias,
+            "eps": self.eps,
+            "activation": self.activation if has_activation else None,
+            "negative_slope": self.negative_slope if has_activation else 0.0,
+            "batch_statistics": uses_batch,
+            "running": running,
+            "group": name,
+            "key": key,
+            "fusion": self._level,
+        }
+        if self._team is None or not (uses_batch and self.sync):
+            return batch_norm(**named)
+        together = functools.partial(_replicas.run, self._team)
+        return (
+            together(make_call(**named)) if mask is None else masked(make_call(**named), together)
+        )
 
-    def _call(self, x: Tensor, residual: Tensor | None, activation: Activation) -> Call:
-        # Small batches are bound by the host, so this avoids Module.__getattr__, which is slow.
-        try:
-            parameters = private.own_parameters(self)
-            weight, bias = parameters["weight"], parameters["bias"]
-        except KeyError:  # replicas and wrappers keep them elsewhere
-            weight, bias = self.weight, self.bias
-        if self.fix_gamma:
-            weight = None
-        if not self.training or self.use_global_stats:
-            running: Running = self.running_mean, self.running_var, None, None
-            return Call(self, x, residual, weight, bias, activation, False, None, running)
-        group = self._group.resolve() if self.sync else None
-        running = self._running() if self.track_running_stats else NO_UPDATE
-        return Call(self, x, residual, weight, bias, activation, True, group, running)
-
-    def _running(self) -> Running:
-        buffers = private.own_buffers(self)
-        mean, var = buffers["running_mean"], buffers["running_var"]
-        return mean, var, buffers["num_batches_tracked"], self.momentum
+    def _as_node(self, x: Any, residual: Any, mask: Any) -> Any:
+        """For torch.fx: one node, like torch's own layer."""
+        if type(x.tracer).__module__.startswith("torch.ao."):
+            raise TypeError(
+                "FX quantisation folds only torch's own batch norms. Prepare the model before "
+                "converting it, or call trainops.revert_sync_batchnorm(model) first."
+            )
+        path = x.tracer.path_of_module(self)
+        if type(self).forward is SyncBN.forward:
+            arguments, named = (x,) if residual is None else (x, residual), {"mask": mask}
+            return x.tracer.create_proxy(
+                "call_module", path, arguments, {} if mask is None else named
+            )
+        layer = x.tracer.create_proxy("get_attr", path, (), {})  # its forward does more
+        return x.tracer.create_proxy("call_method", "_normalise", (layer, x, residual, mask), {})
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         if self.fix_gamma and self.weight is not None:
             nn.init.ones_(self.weight)
-
-    def _fusion_level(self) -> int:
-        return self._level or (FUSED if self._fusion else UNFUSED)  # the first release has no level
-
-    def _fused_after(self) -> str | None:
-        return self._fusion
-
-    def _fused(self) -> str | None:
-        after = self._fused_after()
-        return "+".join(filter(None, [self._source, "bn", after])) if self._source else after
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(
@@ -217,10 +228,37 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, Replicable):
             "activation": "activation" in self._options and self.activation,
             "fix_gamma": self.fix_gamma,
             "use_global_stats": self.use_global_stats,
-            "fused": self._fused(),
+            "fuse": bool(self._level),
         }
         return ", ".join([super().extra_repr(), *(f"{k}={v}" for k, v in unusual.items() if v)])
 
 
 # Training scripts look for torch's layers by name too. Pickles go by the qualified name.
 SyncBN.__name__ = nn.SyncBatchNorm.__name__
+
+
+@functools.cache
+def joined(base: type[SyncBN], origin: type) -> type[SyncBN]:
+    """A converted layer's class. It stays what it was, for code that freezes or folds by class."""
+    if issubclass(base, origin) or getattr(origin, "_is_reverted", False):
+        return base
+    bases = (origin, base) if getattr(base, "_stands_below", False) else (base, origin)
+    members = {"_base": base, "__module__": bases[0].__module__, "__qualname__": base.__qualname__}
+    return type(SyncBN.__name__, bases, members)
+
+
+def patches() -> Any:
+    from . import _patches  # they name classes that are built on this one
+
+    return _patches
+
+
+@torch.compiler.assume_constant_result
+def _prepare(group: str | None, device: torch.device, level: int) -> bool:
+    """Runs for real while the user's compiler traces a layer. False if that is for export."""
+    if torch.compiler.is_exporting():
+        return False
+    if level:
+        patches().add_inductor_pass()
+    exchange_handle(group_of(group), torch.empty(0, device=device))
+    return True

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ._subgroups import GroupSize, check_size, own_subgroup
-from ._torch_private import group_by_name
+from ._torch_private import group_by_name, is_alive
 
 
 def resolve(group: ProcessGroup | None) -> ProcessGroup | None:
@@ -19,7 +19,7 @@ def resolve(group: ProcessGroup | None) -> ProcessGroup | None:
                 "Give each rank the subgroup that contains it."
             )
         return group
-    world = dist.group.WORLD if dist.is_initialized() else None
+    world = dist.group.WORLD  # a compiler guards this, and not is_initialized()
     return world if world is not None and world.size() > 1 else None
 
 
@@ -76,6 +76,9 @@ class GroupHandle:
         if self._size is not None:
             return own_subgroup(self._size)
         return resolve(self.get()) if self._group is None else self._group
+
+    def is_destroyed(self) -> bool:
+        return self._group is not None and not is_alive(self._group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GroupHandle":
         return self

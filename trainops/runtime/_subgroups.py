@@ -26,7 +26,7 @@ def check_size(size: GroupSize) -> None:
 
 def own_subgroup(size: GroupSize) -> ProcessGroup | None:
     """None if this rank is alone. All ranks make their first call together."""
-    return _parts[size][1] if _is_split(size) else None
+    return _parts[size][1] if dist.group.WORLD is not None and _is_split(size) else None
 
 
 @torch.compiler.assume_constant_result
@@ -34,7 +34,7 @@ def _is_split(size: GroupSize) -> bool:
     world = dist.group.WORLD
     if world is not None and (size not in _parts or _parts[size][0] is not world):
         _parts[size] = world, _split(world, size)
-    return world is not None
+    return True
 
 
 def _split(world: ProcessGroup, size: GroupSize) -> ProcessGroup | None:

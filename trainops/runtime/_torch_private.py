@@ -4,13 +4,9 @@ Each is looked up when it is called, so a torch that has dropped one breaks only
 tests/trainops/runtime/test_torch_private.py has a test for each, which then tells which.
 """
 
-import copy
 import dataclasses
 import functools
 import importlib
-import sys
-import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -21,7 +17,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.modules import module as _module_globals
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _callers
@@ -48,13 +43,12 @@ else:
         return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 
 
-_CALL = nn.Module.__call__
 # Attributes: what GradScaler.scale reads, and what a scheduler's get_last_lr returns.
 SCALER_STATE = ("_scale", "_enabled")
 LAST_RATES = "_last_lr"
 # Attributes of a module.
-CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+CHILDREN = "_modules"
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 # Modules
@@ -72,107 +66,47 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def is_watched(module: nn.Module, ours: type) -> bool:
-    """Whether a replaced forward, or hooks that are no methods of `ours`, would see its tensors."""
-    own = module.__dict__
-    if "forward" in own or not isinstance(own.get(CALL_OVERRIDE), Detour | None):
-        return True
-    before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
-    return bool(
-        own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or (before and _count_others(before, ours))
-        or (after and _count_others(after, ours))
-    )
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in module.__dict__
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
-    return [hook for name in HOOK_TABLES for hook in getattr(module, name).values()]
+def override_calls(choose: Callable[[nn.Module], Callable[..., Any] | None]) -> None:
+    """Lets `choose` answer a module's call, from the place that `Module.compile` can still take."""
 
+    class Override:
+        def __get__(self, module: nn.Module | None, kind: Any = None) -> Any:
+            return None if module is None else choose(module)
 
-def _count_others(hooks: dict[int, Any], ours: type) -> int:
-    return sum([not isinstance(getattr(hook, "__self__", None), ours) for hook in hooks.values()])
-
-
-def leave_hooks_uncounted(module: nn.Module, ours: type) -> None:
-    """For make_graphed_callables, which refuses a module by the `len` of its hooks."""
-    if type(module).__call__ is not _CALL:  # dynamo would find the length and the truth at odds
-        return
-    for name in "_forward_hooks", "_forward_pre_hooks":
-        hooks = vars(module)[name]
-        # The handles of others' hooks would lose their dict.
-        if type(hooks) is OrderedDict and not _count_others(hooks, ours):
-            vars(module)[name] = _Uncounted(hooks, ours)
-
-
-class _Uncounted(OrderedDict[int, Any]):
-    def __init__(self, hooks: dict[int, Any], ours: type) -> None:
-        super().__init__(hooks)
-        self.ours = ours
-
-    def __len__(self) -> int:
-        return _count_others(self, self.ours)
-
-    def __bool__(self) -> bool:
-        return super().__len__() > 0
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Uncounted":
-        return _Uncounted(copy.deepcopy(dict(self.items()), memo), self.ours)
-
-    def __reduce__(self) -> Any:
-        return OrderedDict, (), None, None, iter(self.items())
+    torch._dynamo.eval_frame.skip_code(Override.__get__.__code__)
+    nn.Module._compiled_call_impl = Override()  # type: ignore[assignment]
 
 
 def has_global_hooks() -> bool:
-    own = _module_globals
-    return bool(
-        own._global_forward_hooks
-        or own._global_forward_pre_hooks
-        or own._global_backward_hooks
-        or own._global_backward_pre_hooks
-    )
+    return bool(nn.modules.module._has_any_global_hook())
 
 
-class Detour:
-    """May answer a module's eager call in place of its hooks and forward.
+def call_with_forward(
+    module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """The module's call, with its hooks, around another forward."""
+    state = module.__dict__
+    if not (any(map(state.__getitem__, _HOOK_TABLES)) or has_global_hooks()):
+        return forward(*args, **kwargs)
+    earlier = state.get("forward")
 
-    It stands where `Module.compile` would, which copies and pickles leave out.
-    """
+    def restore() -> None:
+        if state.get("forward") is restoring:
+            state.update(forward=earlier) if earlier else state.pop("forward", None)
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module: Callable[[], Any] = weakref.ref(module)
+    def restoring(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        return forward(*args, **kwargs)
 
-    @classmethod
-    def install(cls, module: nn.Module) -> None:
-        if module._compiled_call_impl is None and type(module).__call__ is _CALL:
-            torch._dynamo.eval_frame.skip_code(Detour.__call__.__code__)
-            module._compiled_call_impl = cls(module)
-
-    @staticmethod
-    def remove(module: nn.Module) -> None:
-        if isinstance(module._compiled_call_impl, Detour):
-            del module._compiled_call_impl
-
-    def choose(self, x: Any) -> Callable[[Any], Any] | None:
-        """What to call with the module's only argument, or None for the usual way."""
-        raise NotImplementedError
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self.module()(*args, **kwargs)  # dynamo has its own way past this
-        module = sys._getframe(1).f_locals["self"]  # a replica shares its original's attributes
-        if (
-            module is self.module()
-            and len(args) == 1
-            and not kwargs
-            and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None
-            and (chosen := self.choose(args[0])) is not None
-        ):
-            return chosen(args[0])
+    state["forward"] = restoring
+    try:
         return module._call_impl(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
+    finally:
+        restore()
 
 
 def remove_hooks_of(module: nn.Module, ours: type) -> None:
@@ -243,11 +177,6 @@ def names_in_dcp_index() -> dict[str, type]:
 # Autograd and tracing
 
 
-def backward_id() -> int:
-    """Of the backward pass that is running, or -1."""
-    return torch._C._current_graph_task_id()
-
-
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -267,14 +196,47 @@ def is_transformed() -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether a debugger, tracer, transform, mode or hook expects to see every call."""
-    return (
-        torch._C._is_torch_function_mode_enabled()
-        or is_transformed()
-        or torch.is_inference_mode_enabled()
-        or sys.gettrace() is not None
-        or has_global_hooks()
-    )
+    """Whether a tracer, a transform, a dispatch mode or anomaly detection expects the plain ops."""
+    if torch._C._len_torch_dispatch_stack():
+        modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        if not all(mode.ignore_compile_internals() for mode in modes):
+            return True
+    is_fx = torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return is_fx or is_transformed() or torch.is_anomaly_enabled()
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it stands for others, in a compiler or in TorchScript's tracer."""
+    return torch._C._is_tracing() or torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass wants a gradient for it."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf that autograd.grad was asked for
+        return True
+
+
+def saved_modes() -> Callable[[], None]:
+    """What puts the gradient mode and autocast back as they are now."""
+    is_on, depth = torch.is_grad_enabled(), torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    casts = {
+        d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")
+    }
+
+    def restore() -> None:
+        torch._C._set_grad_enabled(is_on)
+        for device, (is_cast, dtype) in casts.items():
+            torch.set_autocast_enabled(device, is_cast)
+            torch.set_autocast_dtype(device, dtype)
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > depth:
+            pass
+        torch.clear_autocast_cache()
+
+    return restore
 
 
 def size_guards(example: Any) -> list[tuple[str, str, int]]:
@@ -294,12 +256,6 @@ def script(module: nn.Module) -> nn.Module:
     return torch.jit._script.script(module)
 
 
-def switches_mode(node: torch.fx.Node) -> bool:
-    """Whether a node of a compiled graph enters or leaves no_grad, autocast or the like."""
-    name = str(getattr(node.target, "__name__", ""))
-    return name.startswith(("_set_", "_enter_", "_exit_", "set_"))
-
-
 def add_pre_grad_pass(function: Callable[[torch.fx.Graph], None], file: str) -> None:
     """Has Inductor call it on every graph from now on, after any pass of the user's."""
     from torch._inductor import config
@@ -309,7 +265,7 @@ def add_pre_grad_pass(function: Callable[[torch.fx.Graph], None], file: str) -> 
     others = list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
     if any(getattr(other, "function", None) is function for other in others):
         return
-    sources = tuple(sorted(map(str, Path(file).parent.glob("*.py"))))
+    sources = tuple(sorted(map(str, Path(file).parent.rglob("*.py"))))
     CustomGraphPass.register(_GraphPass)
     config.pre_grad_custom_pass = _GraphPass(others, function, get_hash_for_files(sources))  # type: ignore[assignment]
 
@@ -384,21 +340,9 @@ def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
 version: Callable[[Tensor], int] = attrgetter("_version")
 
 
-def marks(tensors: list[Tensor]) -> list[int]:
-    """Their versions, and their device's stream. The public call builds a Stream, which is slow."""
-    first = tensors[0]
-    stream = first.is_cuda and torch._C._cuda_getCurrentRawStream(first.get_device())
-    return [stream, *map(version, tensors)]
-
-
 def tensor_hooks(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ids of those before and those after a leaf's gradient is accumulated."""
     return (*(tensor._backward_hooks or ()),), (*(tensor._post_accumulate_grad_hooks or ()),)
-
-
-def call_without_torch_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
-        return function(*args, **kwargs)
 
 
 def has_python_dispatch(tensor: Tensor) -> bool:

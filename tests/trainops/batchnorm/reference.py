@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trainops import SyncBN
-from trainops.batchnorm.fusion._compiler_pass import fuse_graph
+from trainops.batchnorm.fusion._backend import fuse_for_inductor
 
 # A few units of rounding of each dtype, relative to the largest value.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -221,7 +221,7 @@ def fusing_backend(graphs):
     """Our pass and autograd's tracing as Inductor runs them, without its slow code generation."""
 
     def backend(module, inputs):
-        fuse_graph(module.graph)
+        fuse_for_inductor(module.graph)
         module.graph.lint()
         module.recompile()
         graphs.append(module.code)

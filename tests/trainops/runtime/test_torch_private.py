@@ -14,8 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.trainops.batchnorm.paths.test_replicas import apply_in_threads
+from trainops.runtime import _dynamo_private as dynamo
 from trainops.runtime import _torch_private as private
 
 ROOT = Path(__file__).parents[3]
@@ -44,10 +47,10 @@ def names_in(node):
 
 
 def test_no_other_module_uses_one():
-    ours, used = {"_replace", "_make", "_asdict"}, set()
+    ours, used = {"_replace", "_make", "_asdict", "_fields"}, set()
     for folder in "trainops", "export":
         for file in (ROOT / folder).rglob("*.py"):
-            if file.name != "_torch_private.py":
+            if file.name not in ("_torch_private.py", "_dynamo_private.py"):
                 for defined, taken in map(names_in, ast.walk(ast.parse(file.read_text()))):
                     ours.update(defined)
                     used.update((file.name, name) for name in filter(is_private, taken))
@@ -62,7 +65,8 @@ import torch._dynamo, torch.distributed.algorithms.join
 
 def trace(frame, event, _):
     code = frame.f_code
-    if event == "call" and code.co_filename.endswith("_torch_private.py") and code.co_flags & 1:
+    is_ours = code.co_filename.endswith(("_torch_private.py", "_dynamo_private.py"))
+    if event == "call" and is_ours and code.co_flags & 1:
         print(code.co_name)
 
 sys.setprofile(trace)
@@ -75,22 +79,19 @@ assert list(vars(trainops.runtime._torch_private.pytree)) == ["_module"]
 @pytest.mark.slow
 def test_importing_needs_none():
     called = subprocess.check_output([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], text=True)
-    assert {name for name in called.split() if "__" not in name} == {
-        "let_ddp_take_on_cpu",
-        "answer_fuse_modules",
-    }
-    statements = ast.parse(inspect.getsource(private)).body
+    assert {name for name in called.split() if "__" not in name} == set()
+    statements = [s for m in (private, dynamo) for s in ast.parse(inspect.getsource(m)).body]
     plain = [s for s in statements if isinstance(s, ast.Import | ast.ImportFrom | ast.Assign)]
     taken = [name for s in plain for node in ast.walk(s) for name in names_in(node)[1]]
     assert list(filter(is_private, taken)) == []
 
 
-def test_each_has_a_test_here():
-    functions = inspect.getmembers(private, inspect.isfunction)
+@pytest.mark.parametrize(("module", "alias"), [(private, "private"), (dynamo, "dynamo")])
+def test_each_has_a_test_here(module, alias):
+    functions = inspect.getmembers(module, inspect.isfunction)
+    own = [name for name, each in functions if each.__module__ == module.__name__]
     source = Path(__file__).read_text()
-    assert [
-        name for name, _ in functions if name[0] != "_" and f"private.{name}(" not in source
-    ] == []
+    assert [name for name in own if name[0] != "_" and f"{alias}.{name}(" not in source] == []
 
 
 @pytest.mark.parametrize(
@@ -131,42 +132,55 @@ def test_a_modules_dicts():
     assert private.children(nn.Sequential(layer)) == {"0": layer}
 
 
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_is_watched_by_hooks(kind):
-    module = nn.ReLU()
-    with getattr(module, f"register_{kind}_hook")(print):
-        assert private.is_watched(module, list) and private.hooks_of(module)
-    assert not private.is_watched(module, list) and not private.hooks_of(module)
+def test_is_replica():
+    assert private.is_replica(nn.ReLU()._replicate_for_data_parallel())
+    assert not private.is_replica(nn.ReLU())
 
 
-def test_detour():
-    class Negates(private.Detour):
-        def choose(self, x):
-            return torch.neg if x > 0 else None
+def test_override_calls(monkeypatch):
+    monkeypatch.setattr(nn.Module, "_compiled_call_impl", vars(nn.Module)["_compiled_call_impl"])
+    chosen, other, one = nn.Identity(), nn.Identity(), torch.ones(())
+    private.override_calls(lambda module: torch.neg if module is chosen else None)
+    assert (chosen(one), other(one)) == (-1, 1)
 
-    Negates.install(module := nn.Identity())
-    one = torch.ones(())
-    assert module(one) == module(-one) == -1 and not private.is_watched(module, list)
-    others = pickle.loads(pickle.dumps(module)), module._replicate_for_data_parallel()
-    assert all(other(one) == 1 for other in others)
-    Negates.remove(module)
-    assert module(one) == 1
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_call_with_forward(is_hooked):
+    module = nn.Identity()
+    is_hooked and module.register_forward_hook(lambda _, __, y: y * 2)
+    assert private.call_with_forward(module, torch.neg, (torch.ones(()),), {}) == -1 - is_hooked
+    assert "forward" not in vars(module)
 
 
 def test_is_intercepted():
-    for context in torch.device("cpu"), torch.inference_mode():
-        with context:
-            assert private.is_intercepted()
-    assert private.is_intercepted() == (sys.gettrace() is not None)
+    with FlopCounterMode(display=False):
+        assert private.is_intercepted()
+    with torch.autograd.set_detect_anomaly(True):
+        assert private.is_intercepted()
+    with private.dispatching_to(print):
+        assert not private.is_intercepted()
 
 
-def test_leave_hooks_uncounted():
-    module, calls = nn.ReLU(), {}
-    private.leave_hooks_uncounted(module, dict)
-    module.register_forward_pre_hook(calls.__setitem__)
-    module(torch.ones(()))
-    assert list(calls) == [module] and len(module._forward_pre_hooks) == 0
-    assert "len(c._forward_pre_hooks) == 0" in inspect.getsource(torch.cuda.make_graphed_callables)
+def test_is_traced():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(1)
+    assert private.is_traced(fake) and not private.is_traced(torch.ones(1))
+
+
+def test_will_run():
+    a, b = (torch.ones((), requires_grad=True) for _ in "ab")
+    total, seen = a.neg() + b.neg(), []
+    nodes = [node for node, _ in total.grad_fn.next_functions]
+    total.register_hook(lambda _: seen.extend([private.will_run(node) for node in nodes]))
+    torch.autograd.grad(total, a)
+    assert seen == [True, False]
+
+
+def test_saved_modes():
+    restore = private.saved_modes()
+    torch.no_grad().__enter__(), torch.autocast("cpu").__enter__()
+    restore()
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
 def test_has_global_hooks():
@@ -227,7 +241,7 @@ def test_is_in_backward():
     x, seen = torch.ones((), requires_grad=True), [private.is_in_backward()]
     x.register_hook(lambda _: seen.append(private.is_in_backward()))
     x.neg().backward()
-    assert seen == [False, True] and private.backward_id() == -1
+    assert seen == [False, True]
 
 
 def test_autograd_context():
@@ -271,34 +285,74 @@ def test_tensor_hooks():
     assert private.tensor_hooks(x) == tuple((handle.id,) for handle in handles)
 
 
-def test_call_without_torch_function():
-    class Refusing(torch.Tensor):
-        __torch_function__ = classmethod(lambda *_, **__: pytest.fail("it was called"))
-
-    assert (
-        private.call_without_torch_function(torch.numel, torch.ones(2).as_subclass(Refusing)) == 2
-    )
-
-
-def test_is_watched_by_another_forward():
-    compiled, replaced = nn.ReLU(), nn.ReLU()
-    compiled.compile(backend="eager")
-    replaced.forward = abs
-    assert private.is_watched(compiled, list) and private.is_watched(replaced, list)
+def under(callback, function, *args):
+    dynamo.never_trace(dynamo.set_callback)
+    outer = dynamo.set_callback(callback)
+    try:
+        return function(*args)
+    finally:
+        dynamo.set_callback(outer)
 
 
-def test_switches_mode():
+@pytest.mark.parametrize("with_callees", [False, True])
+def test_a_callback_is_asked_about_frames(with_callees):
+    def inner():
+        pass
+
+    def hidden():
+        inner()
+
+    def outer():
+        hidden()
+
+    def note(frame, *_):
+        seen.append(frame.f_code.co_name)
+        return dynamo.run_as_written(with_callees)
+
+    seen = []
+    dynamo.never_trace(hidden)
+    for _ in range(2):
+        under(note, outer)
+    assert seen == 2 * ["outer", "inner"][: 2 - with_callees] and dynamo.callback() is None
+
+
+def traced(function, x, dynamic=False):
+    def keep(module, _):
+        assert dynamo.is_tracing()
+        nodes.extend(module.graph.nodes)
+        return lambda *_: [x]
+
+    def on_frame(*request):
+        if request[0].f_code is not function.__code__:
+            return dynamo.run_as_written(True)
+        return dynamo.trace(keep, request, whole=True, dynamic=dynamic, dry=False)
+
+    nodes = []
+    under(on_frame, function, x)
+    return nodes
+
+
+def test_trace_shows_modes_checkpoints_and_sizes():
     def function(x):
         with torch.no_grad(), torch.autocast("cpu"):
-            return x @ x
+            x = x @ x
+        return checkpoint(torch.sin, x, use_reentrant=False)
 
-    def keep(module, _):
-        found.extend(private.switches_mode(node) for node in module.graph.nodes)
-        return module
+    nodes = traced(function, torch.ones(3, 3), dynamic=True)
+    (call,) = [node for node in nodes if dynamo.is_higher_order(node)]
+    assert dynamo.is_checkpoint(call) and dynamo.CHECKPOINTED in call.args[-1].meta
+    size = next(node for node in nodes if node.op == "placeholder").meta["example_value"]
+    assert isinstance(size, torch.SymInt) and dynamo.hint(size) == 3
+    assert sum(dynamo.switches_mode(node) for node in nodes) == 4 and not dynamo.is_tracing()
 
-    found = []
-    torch.compile(function, backend=keep)(torch.ones(2, 2))
-    assert sum(found) == 4
+
+def test_a_break_tells_its_line():
+    def function(x):
+        return x if x.sum() else -x
+
+    with pytest.raises(Exception, match="branching") as raised:
+        traced(function, torch.ones(3))
+    assert dynamo.user_stack(raised.value)[-1].lineno == function.__code__.co_firstlineno + 1
 
 
 @pytest.mark.slow
@@ -321,12 +375,6 @@ def test_a_pre_grad_pass_goes_into_the_compilers_cache_key():
         private.add_pre_grad_pass(print, __file__)
         (digest,) = config.pre_grad_custom_pass.uuid()
         assert digest in pickle.dumps(config.pre_grad_custom_pass)
-
-
-@pytest.mark.gpu
-def test_marks():
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        assert private.marks([torch.ones(1).cuda().neg_()]) == [stream.cuda_stream, 1]
 
 
 def test_storage_at():

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ...runtime._torch_private import BatchNorm
-from .._converted import SyncBNAct, SyncBNSubclass, joined
-from .._layer import SyncBN
+from .._converted import SyncBNAct, SyncBNSubclass
+from .._layer import SyncBN, joined
 from ._plain import PlainBatchNorm
 
 _TORCH_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, BatchNorm)
@@ -26,7 +26,7 @@ _RESERVED = {*dir(SyncBNSubclass), *SyncBNSubclass._options, "sync"} - {
 
 
 def sync_class(name: str, layer: nn.Module) -> type[SyncBN]:
-    origin = type(layer)
+    origin: Any = type(layer)
     depth, known = next((i, base) for i, base in enumerate(origin.__mro__) if _is_known(base))
     added = [vars(base) for base in origin.__mro__[:depth]]
     # `class Norm(nn.BatchNorm2d)` with only a constructor of its own loses nothing.
@@ -37,7 +37,7 @@ def sync_class(name: str, layer: nn.Module) -> type[SyncBN]:
         reason = "has a replaced forward or a parametrisation. Convert before adding that"
     elif not has_methods:
         is_timm = known.__name__ in _TIMM_LAYERS and hasattr(layer, "act")
-        return joined(SyncBNAct, origin) if is_timm else SyncBN
+        return joined(SyncBNAct if is_timm else SyncBN, origin)
     elif known not in _TORCH_LAYERS or not _leaves_batch_norm_to_super(added):
         reason = "computes batch norm itself. Have its forward call super().forward for that"
     elif taken := _RESERVED.intersection(dir(layer)):

@@ -4,21 +4,21 @@ Layers change class in place. So parameters, buffers, hooks, mode and every refe
 stay as they are.
 """
 
+import warnings
 from collections.abc import Iterable
 from typing import Literal, TypeVar
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from ...runtime import _torch_private as private
 from ...runtime._groups import GroupHandle
 from ...runtime._subgroups import GroupSize
 from ...runtime._torch_private import BatchNorm
-from .._layer import DEFAULTS, SyncBN
+from .._layer import DEFAULTS, SyncBN, patches
 from ..fusion._folding import ALWAYS_FOLDED, FOLDED_WHERE_FASTER, FUSED
-from ..fusion._scope import SCOPE, Scope
+from ..fusion._tracer import TRACER, Tracer
+from ..paths._sites import SITES
 from ._classes import sync_class
-from ._patterns import mark_fusions
 from ._plain import PlainBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,6 +28,7 @@ _NORM_AFTER: dict[type, type[nn.Module]] = {
     nn.Conv2d: nn.BatchNorm2d,
     nn.Conv3d: nn.BatchNorm3d,
 }
+_WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
 _LEVELS = {False: FUSED, True: FOLDED_WHERE_FASTER, "always": ALWAYS_FOLDED}
 
 
@@ -63,6 +64,8 @@ def convert_sync_batchnorm(
         for name, layer in model.named_modules()
         if isinstance(layer, BatchNorm) and layer not in skipped
     }
+    if not layers and not skipped:
+        warnings.warn(f"{type(model).__name__} has no batch norm to convert.", stacklevel=2)
     classes = {m: sync_class(name, m) for name, m in layers.items() if not isinstance(m, SyncBN)}
     for layer, new_class in classes.items():
         origin, own_group = type(layer), vars(layer).pop("process_group", None)
@@ -77,7 +80,7 @@ def convert_sync_batchnorm(
             layer._group = group  # type: ignore[assignment]
     if fuse:
         _unfuse(model)
-        mark_fusions(model, _LEVELS[fold])
+        _fuse(model, _LEVELS[fold])
     return model
 
 
@@ -94,11 +97,12 @@ def revert_sync_batchnorm(model: Model) -> Model:
             continue
         state = vars(layer)
         group, origin = state.pop("_group"), state.pop("_origin", None) or simple.get(layer)
-        del state["sync"], state["_number"]
-        state.pop("_label_key", None)
+        del state["sync"], state["_number"], state["_key"], SITES[layer]
         if layer.fix_gamma and layer.weight is not None:
             nn.init.ones_(layer.weight)
-        has_options = state.get("use_global_stats") or not layer._activation().is_identity()
+        has_options = layer.use_global_stats or (
+            "activation" in layer._options and layer.activation
+        )
         if origin in (None, PlainBatchNorm) or has_options:
             origin = PlainBatchNorm
         else:
@@ -108,20 +112,6 @@ def revert_sync_batchnorm(model: Model) -> Model:
             state["process_group"] = group.get()
         layer.__class__ = origin  # type: ignore[assignment]
     return model
-
-
-def fused_layers(model: nn.Module) -> dict[str, str]:
-    """What `fuse=True` found, by layer name: {"bn1": "relu+max_pool", "bn2": "add+relu", ...}."""
-    return {
-        name: fused
-        for name, layer in model.named_modules()
-        if isinstance(layer, SyncBN) and (fused := layer._fused())
-    }
-
-
-def folded_layers(model: nn.Module) -> list[str]:
-    """The layers that were folded into their convolution in the last uncompiled training call."""
-    return [name for name, m in model.named_modules() if isinstance(m, SyncBN) and m._was_folded]
 
 
 def _skipped(model: nn.Module, skip: Iterable[str | type[nn.Module]]) -> set[nn.Module]:
@@ -138,14 +128,32 @@ def _skipped(model: nn.Module, skip: Iterable[str | type[nn.Module]]) -> set[nn.
     return {part for module in found for part in module.modules()}
 
 
+def _fuse(model: nn.Module, level: int) -> None:
+    """Any part that the user may call gets a tracer. Only the outermost that is called uses it."""
+    patches().route_fused_calls()
+    holders = [m for m in model.modules() if any(isinstance(p, SyncBN) for p in m.modules())]
+    gates = [part for holder in holders for part in holder.children() if _may_be_a_gate(part)]
+    for module in *holders, *gates:
+        if isinstance(module, SyncBN):
+            module._level = level
+        is_bare = type(module).forward is SyncBN.forward
+        if not is_bare and not isinstance(module, _WRAPPERS):
+            vars(module)[TRACER] = Tracer()
+
+
+def _may_be_a_gate(module: nn.Module) -> bool:
+    """Squeeze-and-excitation learns only 1x1 convolutions."""
+    learners = [part for part in module.modules() if [*part.parameters(False)]]
+    windows = {getattr(part, "kernel_size", None) for part in learners}
+    return module not in learners and windows == {(1, 1)}
+
+
 def _unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(SCOPE, None)
-        private.remove_hooks_of(module, Scope)
-        private.Detour.remove(module)
+        vars(module).pop(TRACER, None)
         if isinstance(module, SyncBN):
-            for name in "_level", "_source", "_fusion", "_was_folded", "_fuses_act":
-                vars(module).pop(name, None)
+            vars(module).pop("_level", None)
+            SITES[module].forget_outcomes()
 
 
 def _layers_after_convolutions(model: nn.Module) -> dict[nn.Module, type[nn.Module]]:

@@ -1,13 +1,16 @@
 """SyncBN's options on torch's own batch norm."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime._torch_private import BatchNorm
+from .._layer import patches
 from ..stages._activations import activate, parse_activation
 from ..stages._arithmetic import without_padding
-from ..stages._settings import check_mask, fit_residual
+from ..stages._checks import check_mask, fit_residual
 
 
 class PlainBatchNorm(BatchNorm):
@@ -17,6 +20,11 @@ class PlainBatchNorm(BatchNorm):
     negative_slope: float
     fix_gamma: bool
     use_global_stats: bool
+    _is_reverted = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        patches().install()
 
     def _check_input_dim(self, input: Tensor) -> None:
         pass

@@ -1,1 +1,1 @@
-"""A marked layer's `Call` in; a placeholder out, which takes up what follows before it runs."""
+"""Fusion: Dynamo reads a forward (`_tracer.py`), and `rules/` rewrite the graph that it finds."""

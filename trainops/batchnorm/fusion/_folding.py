@@ -58,8 +58,17 @@ def _has_tensor_cores(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-class Subsample(torch.autograd.Function):
-    """What a strided 1x1 convolution reads. torch's own slices copy two bytes at a time."""
+def subsample(x: Tensor, stride: int) -> Tensor:
+    """What a strided 1x1 convolution reads."""
+    if x.is_cuda and type(x) is Tensor:
+        return _Subsample.apply(x, stride)
+    is_last = x.is_contiguous(memory_format=torch.channels_last)
+    layout = torch.channels_last if is_last else torch.contiguous_format
+    return x[..., ::stride, ::stride].contiguous(memory_format=layout)
+
+
+class _Subsample(torch.autograd.Function):
+    """torch's own slices copy two bytes at a time."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, stride: int) -> Tensor:

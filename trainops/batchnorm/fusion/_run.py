@@ -1,50 +1,167 @@
-"""Runs a layer's call with what was put off before it, and puts off its own output."""
+"""What a fused graph calls. Sizes, layouts and the group decide here how much the kernels take.
 
+Whatever they take, a rank makes the exchanges of the unfused model, in the same order among DDP's.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..paths import _choice
+from ...runtime import _extension
 from ..paths._call import Call
-from ..stages._activations import Activation
-from ..stages._settings import check_input, fit_residual
-from ._after import Normalised
-from ._before import Source
-from ._permits import permit_for
-from ._placeholder import Placeholder, Work, materialise
+from ..paths._choice import collect_statistics, has_all_kernels, normalise
+from ..paths._nccl import native_op
+from ..paths._nodes import Statistics, make_output
+from ..paths._sites import note_outcome
+from ..stages._activations import CURVES, IDENTITY, LINEAR, Activation, activate
+from ..stages._checks import is_untraced
+from ..stages._pool import max_pool
+from . import _folding
 
 
-def run_fused(
-    layer: Any, x: Tensor, residual: Any, activation: Activation, may_wait: bool
-) -> Tensor:
-    source = x._work if type(x) is Placeholder and residual is None else None
-    if (call := joined_call(layer, source, activation)) is None:
-        x, source = materialise(x), None
-        check_input(x, layer.num_features)
-        residual = None if residual is None else fit_residual(materialise(residual), x)
-        call = _noted(layer._call(x, residual, activation))
-
-    permit = None
-    if may_wait and residual is None and activation.is_identity() and _choice.can_begin(call):
-        permit = permit_for(layer, call.x)
-    if permit is not None:
-        return Placeholder.of(Normalised(permit, _choice.begin(call)))
-    if source is not None:
-        return Normalised(source.permit, _choice.begin(call)).finish(activation)
-    return _choice.run(call)
+def fused(call: Call) -> Tensor:
+    """Its residual may be what `begin` gave for another layer."""
+    call = _with_source(call)
+    other: Any = call.residual
+    if type(other) is Statistics:
+        if call.batch_statistics and call.activation.curve == LINEAR and has_all_kernels(call):
+            if _can_be_added(other.call) and _can_add(other.moments, call):
+                return normalise(call)
+            if _can_be_added(call) and _can_add(call.x, other.call, call.weight, call.bias):
+                return _added_to(other, call)
+        call = call._replace(residual=make_output(other, other.call))
+    return _with_sequel(call, normalise)
 
 
-def joined_call(layer: Any, source: Work | None, activation: Activation) -> Call | None:
-    """The layer's call with `source` as part of it, if that can be."""
-    if not (isinstance(source, Source) and source.is_in_context()):
-        return None
-    call = layer._call(source.inputs[0], None, activation)
-    fits = len(source.shape) >= 2 and source.shape[1] == layer.num_features
-    return _noted(call) if fits and _choice.can_begin(call) and source.join(call) else None
+def begin(call: Call) -> Statistics | Tensor:
+    """For a layer whose residual is computed after it. Only the C++ nodes can wait for that."""
+    call = _with_source(call)
+    if (statistics := collect_statistics(call)) is None:
+        return normalise(call)
+    note_outcome(call)
+    return statistics
 
 
-def _noted(call: Call) -> Call:
-    is_folded = call.convolution is not None
-    if call.batch_statistics and call.layer._was_folded != is_folded:
-        call.layer._was_folded = is_folded
-    return call
+def finish(call: Call, begun: Statistics | Tensor) -> Tensor:
+    """`call` is that of `begin`, with its residual and activation."""
+    after = IDENTITY if call.activation.comes_first else call.activation
+    if isinstance(begun, Tensor):
+        assert call.residual is not None
+        note_outcome(_without(call, "add" if after.is_identity() else f"add+{after}"))
+        return activate(begun + call.residual, after)
+
+    def run(whole: Call) -> Tensor:
+        note_outcome(whole)
+        return make_output(begun, whole)
+
+    activation = begun.call.activation if after.is_identity() else after
+    return _with_sequel(begun.call._replace(residual=call.residual, activation=activation), run)
+
+
+def _added_to(host: Statistics, call: Call) -> Tensor:
+    """A folded layer cannot be added inside another's kernel, so it takes the other."""
+    own = begin(call._replace(residual=None, activation=IDENTITY))
+    return make_output(host, host.call._replace(residual=own, activation=call.activation))  # type: ignore[arg-type]
+
+
+def _can_be_added(call: Call) -> bool:
+    return call.convolution is None and not call.activation.comes_first
+
+
+def _can_add(other: Any, host: Call, *more: Any) -> bool:
+    return not host.activation.comes_first and _passes_gradients(host, other, *more)
+
+
+def _passes_gradients(call: Call, *others: Tensor | None) -> bool:
+    """Theirs would make a layer exchange that has no gradient of its own to compute."""
+    return call.x.requires_grad or _need_gradients(call.inputs()[:5]) or not _need_gradients(others)
+
+
+def _need_gradients(tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _with_source(call: Call) -> Call:
+    """Lets torch run what comes before the layer, unless the kernels take it."""
+    x, convolution = call.x, call.convolution
+    if convolution is None:
+        if call.activation.comes_first and not has_all_kernels(call):
+            x = activate(x, call.activation)
+            return _without(call, str(call.activation), x=x, activation=IDENTITY)
+        return call
+    weight, bias, stride, dtype = convolution
+    if not _folds(call, *convolution):
+        return _without(call, "conv", x=F.conv2d(x, weight, bias, stride), convolution=None)
+    if stride > 1:
+        x = _folding.subsample(x, stride)
+    return call._replace(x=x if x.dtype == dtype else x.to(dtype))
+
+
+def _folds(call: Call, weight: Tensor, _: Any, stride: int, dtype: Any) -> bool:
+    x, (outputs, inputs) = call.x, weight.shape[:2]
+    is_forced = call.fusion == _folding.ALWAYS_FOLDED
+    if not (call.batch_statistics and x.numel()):
+        return False
+    if not x.is_cuda:  # the plain stages are right, and slower than torch's convolution
+        return is_forced
+    is_wanted = is_forced or _folding.wins(_folding.count_rows(x, stride), inputs, outputs)
+    return is_wanted and _folding.kernels_take(x, dtype, outputs) and has_all_kernels(call)
+
+
+def _with_sequel(call: Call, run: Callable[[Call], Tensor]) -> Tensor:
+    """Lets torch run what comes after the layer, from the end, until the kernels take the rest."""
+    pool, activation, residual = call.pool, call.activation, call.residual
+    if pool is not None and not (
+        call.convolution is None and has_all_kernels(call) and pool.fits_kernels(call.x)
+    ):
+        return max_pool(_with_sequel(_without(call, "max_pool", pool=None), run), pool)
+    takes_residual = residual is None or _takes(call, residual)
+    comes_after = not (activation.comes_first or activation.is_identity())
+    if comes_after and not (takes_residual and _takes_activation(call)):
+        bare = _without(call, str(activation), activation=IDENTITY)
+        return activate(_with_sequel(bare, run), activation)
+    if residual is None or takes_residual:
+        return run(call)
+    return run(_without(call, "add", residual=None)) + residual
+
+
+def _takes_activation(call: Call) -> bool:
+    activation: Activation = call.activation
+    if call.convolution is not None and activation.curve != LINEAR:
+        return call.residual is None and not CURVES[activation.curve].has_parameter
+    return activation.slopes is None or _takes(call, activation.slopes)
+
+
+def _takes(call: Call, tensor: Tensor) -> bool:
+    if (call.group is None and not call.x.is_cuda) or not tensor.requires_grad:
+        return True
+    # A leaf's gradient may fill a bucket of DDP's, which unfused ranks send before the exchange.
+    # The C++ nodes let it out in time.
+    is_late = tensor.is_leaf and call.group is not None and is_untraced(call.x)
+    return _passes_gradients(call, tensor) and not (is_late and not has_all_kernels(call))
+
+
+def _without(call: Call, part: str, **changes: Any) -> Call:
+    pattern, reason, apart = call.outcome
+    outcome = type(call.outcome)(pattern, reason, f"{apart}+{part}" if apart else part)
+    return call._replace(outcome=outcome, **changes)
+
+
+def squeeze(x: Tensor) -> Tensor:
+    """The mean of each plane."""
+    mean = native_op("squeeze")(x) if _may_fit(x) else None
+    return x.mean((2, 3), keepdim=True) if mean is None else mean
+
+
+def excite(x: Tensor, scale: Tensor, mean: Tensor, is_x_first: bool) -> Tensor:
+    if _may_fit(x) and (y := native_op("excite")(x, scale, mean)) is not None:
+        return y
+    return x * scale if is_x_first else scale * x
+
+
+def _may_fit(x: Tensor) -> bool:
+    is_packed = x.is_contiguous(memory_format=torch.channels_last)
+    return x.is_cuda and is_packed and _extension.available("batchnorm")

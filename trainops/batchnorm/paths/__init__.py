@@ -1,1 +1,1 @@
-"""A `Call` in, the layer's output out. One file for each way to run; `_choice.py` picks one."""
+"""A call in, its output out: by C++ nodes, by one pair of ops, or in plain torch."""

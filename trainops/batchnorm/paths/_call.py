@@ -1,83 +1,80 @@
-"""One call of a layer: all that a path needs to know."""
+"""One call of a layer: all that is needed to run it."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from ..stages._activations import CURVES, LINEAR, Activation
+from ..stages._activations import IDENTITY, Activation
 from ..stages._fold import Convolution
 from ..stages._pool import Pool
-from ..stages._settings import Settings
-
-# Running mean, running variance, number of batches, momentum.
-Running = tuple[Tensor | None, Tensor | None, Tensor | None, float | None]
-NO_UPDATE: Running = (None, None, None, None)
 
 
-class Call:
-    """`activation(bn(x) + residual)`.
+class Running(NamedTuple):
+    mean: Tensor | None = None
+    var: Tensor | None = None
+    batches: Tensor | None = None
+    momentum: float | None = None
 
-    With `batch_statistics`, those of `group` normalise x and go into `running`. Without, `running`
-    normalises it. A plain class: a named tuple costs the host several times as much.
-    """
 
-    # What the layer normalises in place of x. Only a call that is begun has one of these.
+class Outcome(NamedTuple):
+    """What fusion made of a call, for the report."""
+
+    pattern: str = ""  # as in "conv+bn+add+relu"
+    reason: str = ""  # why it took no more
+    apart: str = ""  # the parts of the pattern that torch ran, in the same form
+
+
+class Inputs(NamedTuple):
+    """What can have a gradient, or those gradients, in the order in which the ops return them."""
+
+    x: Any
+    convolution_weight: Any = None
+    convolution_bias: Any = None
+    weight: Any = None
+    bias: Any = None
+    slopes: Any = None
+    residual: Any = None
+
+
+NO_UPDATE, UNTRACED = Running(), Outcome()
+
+
+class Call(NamedTuple):
+    """`pool(activation(bn(convolution(x)) + residual))`, or `bn(activation(x)) + residual`."""
+
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    activation: Activation = IDENTITY
+    residual: Tensor | None = None
+    mask: Tensor | None = None
+    # With them, those of `group` normalise x and go into `running`. Without, `running` does.
+    batch_statistics: bool = True
+    running: Running = NO_UPDATE
+    group: str | None = None  # by name, which a graph can hold
+    key: Tensor | None = None  # see _sites.py
+    fusion: int = 0  # a level of fusion/_folding.py
     convolution: Convolution | None = None
-    first: Activation | None = None
-    mask: Tensor | None = None  # such a call is never fused
+    pool: Pool | None = None
+    outcome: Outcome = UNTRACED
 
-    def __init__(
-        self,
-        layer: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        activation: Activation,
-        batch_statistics: bool,
-        group: ProcessGroup | None,
-        running: Running,
-    ) -> None:
-        self.layer, self.x, self.residual = layer, x, residual
-        self.weight, self.bias, self.eps = weight, bias, layer.eps
-        self.activation = activation
-        self.batch_statistics, self.group, self.running = batch_statistics, group, running
+    def settings(self) -> tuple[Any, ...]:
+        """The last arguments of every stage."""
+        return self.weight, self.bias, self.eps, *self.activation
 
-    def settings(self) -> Settings:
-        return Settings(self.weight, self.bias, self.eps, self.activation)
+    def inputs(self) -> Inputs:
+        matrix, offset = self.convolution[:2] if self.convolution else (None, None)
+        slopes = self.activation.slopes
+        return Inputs(self.x, matrix, offset, self.weight, self.bias, slopes, self.residual)
 
-    def group_name(self) -> str | None:
-        return None if self.group is None else self.group.group_name
-
-
-class Begun(ABC):
-    """A call whose statistics are collected, exchanged and recorded, and whose output is not made.
-
-    So neither the order of the exchanges nor the buffers depend on what is fused into the output.
-    """
-
-    call: Call
-    moments: Tensor | None = None  # its autograd node holds the exchange of backward
-    can_be_added = False  # to another of its class, without an output of its own
-
-    def takes(self, tensor: Tensor | None) -> bool:
-        """Whether `tensor` can get its gradient through this call."""
-        return (
-            tensor is None
-            or not tensor.requires_grad
-            or self.moments is None
-            or self.moments.requires_grad
+    def with_inputs(self, inputs: Inputs) -> "Call":
+        matrix, offset = inputs.convolution_weight, inputs.convolution_bias
+        return self._replace(
+            x=inputs.x,
+            convolution=None if matrix is None else Convolution(matrix, offset),
+            weight=inputs.weight,
+            bias=inputs.bias,
+            activation=self.activation._replace(slopes=inputs.slopes),
+            residual=inputs.residual,
         )
-
-    def takes_activation(self, activation: Activation, has_residual: bool) -> bool:
-        if self.call.first is not None:
-            return activation.is_identity()
-        if self.call.convolution is not None and activation.curve != LINEAR:
-            return not has_residual and not CURVES[activation.curve].has_parameter
-        return self.takes(activation.slopes)
-
-    @abstractmethod
-    def finish(self, residual: Any, activation: Activation, pool: Pool | None) -> Tensor:
-        """May be called again. `residual` is a tensor, a Begun that `can_be_added`, or None."""

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from ._call import Call
 from ._labels import FIX, label_of
+from ._nccl import group_of
 
 enabled = False
 
@@ -20,10 +21,11 @@ def read_setting() -> None:
     enabled = os.environ.get("TRAINOPS_DEBUG") == "1"
 
 
-def checked(run: Callable[[Call], Any], call: Call, group: ProcessGroup) -> Any:
-    place = f"{label_of(call.layer).name!r} ({call.layer.num_features} channels)"
+def checked(run: Callable[[], Any], call: Call) -> Any:
+    channels = len(call.convolution.weight) if call.convolution else call.x.shape[1]
+    place, group = f"{label_of(call.key).name!r} ({channels} channels)", group_of(call.group)
     _check_ranks_agree(f"the forward of {place}", group)
-    result = run(call)
+    result = run()
     exchanging = result if isinstance(result, Tensor) else result.moments
     if exchanging.grad_fn is not None:
         exchanging.grad_fn.register_prehook(

@@ -5,17 +5,16 @@ of zero matches any. `check_tags` in csrc/batchnorm/merge.cuh does the same on t
 """
 
 import os
-import weakref
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ...runtime import _torch_private as private
 from ._names import name_layers
+from ._sites import SITES, site_of
 
 _TAGS = 1 << 16  # which leaves a double 37 bits for the count
 FIX = (
@@ -34,45 +33,16 @@ class Label(NamedTuple):
 
 
 UNNAMED = Label()
-# By the layer's id, so that no copy or pickle takes a name along.
-_labels: dict[int, Label] = {}
-_by_key: dict[int, Label] = {}  # by its address
 
 
-def label_of(layer: Any) -> Label:
-    if id(layer) not in _labels:
-        _label_new_layers([layer])
-    return _labels[id(layer)]
-
-
-def _label_new_layers(wanted: list[Any]) -> None:
-    is_checked = os.environ.get("TRAINOPS_CHECK_LAYERS") != "0"
-    for layer, name in name_layers(wanted, _labels.keys()).items():
-        tag = (1 + zlib.crc32(name.encode()) % (_TAGS - 1)) / _TAGS
-        _labels[id(layer)] = Label(name, tag * is_checked)
-        weakref.finalize(layer, _labels.pop, id(layer))
-
-
-def give_keys(layers: list[Any], device: torch.device) -> list[tuple[int, Label]]:
-    """A compiled graph finds a label by the address of the layer's `_label_key`. Returns the new.
-
-    As a constant, a label would make each block of a model compile anew.
-    """
-    if unnamed := [layer for layer in layers if id(layer) not in _labels]:
-        _label_new_layers(unnamed)
-    made = []
-    for layer in layers:
-        own = next((t.device for t in (layer.weight, layer.running_mean) if t is not None), device)
-        if own == device and (layer._label_key is None or layer._label_key.device != device):
-            layer._label_key = key = torch.zeros(1, dtype=torch.uint8, device=device)
-            _by_key[key.data_ptr()] = label = label_of(layer)
-            weakref.finalize(key, _by_key.pop, key.data_ptr(), None)
-            made.append((key.data_ptr(), label))
-    return made
-
-
-def label_at(key: Tensor | None) -> Label:
-    return UNNAMED if key is None else _by_key.get(key.data_ptr(), UNNAMED)
+def label_of(key: Tensor | None) -> Label:
+    site = site_of(key)
+    if site is not None and site.label is None and (layer := site.layer()) is not None:
+        is_checked = os.environ.get("TRAINOPS_CHECK_LAYERS") != "0"
+        for named, name in name_layers(layer).items():
+            tag = (1 + zlib.crc32(name.encode()) % (_TAGS - 1)) / _TAGS
+            SITES[named].label = Label(name, tag * is_checked)
+    return (site and site.label) or UNNAMED
 
 
 def check_tags(tags: Tensor, own: Label, group: ProcessGroup) -> None:
@@ -81,7 +51,7 @@ def check_tags(tags: Tensor, own: Label, group: ProcessGroup) -> None:
     if tags.is_cuda:
         private.assert_async(agree, own.mismatch()[:250])  # torch's limit
     elif not agree:
-        names = {label.tag: repr(label.name) for label in [*_labels.values(), own]}
+        names = {site.label.tag: repr(site.label.name) for site in SITES.values() if site.label}
         places = zip(dist.get_process_group_ranks(group), tags.tolist(), strict=True)
         first = {tag: rank for rank, tag in reversed(list(places)) if tag}
         listing = "; ".join(

@@ -6,35 +6,34 @@ wrapper, or a frozen copy beside it, changes no name. Models that are alike get 
 
 import gc
 from collections import defaultdict
-from collections.abc import Collection
 from typing import Any
-from weakref import WeakSet
 
 from torch import nn
 
 from ...runtime import _torch_private as private
 from ...runtime._instances import instances_of
+from ._sites import SITES
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
-LAYERS: WeakSet[Any] = WeakSet()  # every SyncBN that was made, copied or loaded
 # The `_number` of each named model's first layer. Its copies, maybe on one rank, have it too.
 _named: set[int] = set()
 
 
-def training_layers() -> list[Any]:
-    return [layer for layer in list(LAYERS) if _is_layer(layer) and layer.training]
-
-
 def _is_layer(module: nn.Module) -> bool:
-    return "_number" in vars(module) and module in LAYERS  # a reverted one has no number
+    return "_number" in vars(module) and module in SITES  # a reverted one has no number
 
 
-def name_layers(wanted: list[Any], known: Collection[int]) -> dict[Any, str]:
-    """For `wanted`, and for all other training layers whose ids are not `known`."""
-    if len({*wanted, *(layer for layer in training_layers() if id(layer) not in known)}) > 1:
+def _unnamed() -> set[Any]:
+    sites = list(SITES.items())
+    return {m for m, site in sites if site.label is None and _is_layer(m) and m.training}
+
+
+def name_layers(wanted: Any) -> dict[Any, str]:
+    """For `wanted`, and for all other training layers that have no name."""
+    if _unnamed() - {wanted}:
         gc.collect()  # which the ranks would else do at different times
-    layers = {*wanted, *(layer for layer in training_layers() if id(layer) not in known)}
+    layers = {wanted, *_unnamed()}
     places: dict[Any, tuple[Any, ...]] = {}
     alike: dict[tuple[str, ...], set[int]] = defaultdict(set)
     for holder in _holders(layers):

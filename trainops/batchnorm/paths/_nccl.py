@@ -14,9 +14,12 @@ from torch.distributed import ProcessGroup
 from ...runtime import _extension
 from ...runtime import _torch_private as private
 from ...runtime._watchdog import watch
-from ._labels import Label
+from ._call import Call
+from ._labels import Label, label_of
+from ._sites import site_of
 
 NO_EXCHANGE = 0
+_DESTROYED = "SyncBN's process group has been destroyed. Set its process_group to a live one."
 
 # By the group's id and the device. A WeakKeyDictionary is several times slower to read.
 _handles: dict[tuple[int, int], int | None] = {}
@@ -28,6 +31,23 @@ def native_op(name: str) -> Callable[..., Any]:
     return private.bare_op(getattr(torch.ops._trainops_batchnorm, name).default)
 
 
+def group_of(name: str | None) -> Any:
+    try:
+        return None if name is None else private.group_by_name(name)
+    except RuntimeError:
+        raise RuntimeError(_DESTROYED) from None
+
+
+def handle_for(call: Call) -> int | None:
+    if call.group is None:
+        return exchange_handle(None, call.x)
+    group, site = group_of(call.group), site_of(call.key)
+    if site is not None and (layer := site.layer()) is not None and layer._group.is_destroyed():
+        raise RuntimeError(_DESTROYED)  # and a new group has taken its name
+    handle = exchange_handle(group, call.x)
+    return handle and _labelled(handle, label_of(call.key))
+
+
 def exchange_handle(group: ProcessGroup | None, x: torch.Tensor) -> int | None:
     """What the extension needs to run a whole pass on x by itself, or None if it cannot.
 
@@ -37,10 +57,6 @@ def exchange_handle(group: ProcessGroup | None, x: torch.Tensor) -> int | None:
         return None
     if group is None:
         return NO_EXCHANGE if _extension.available("batchnorm") else None
-    if not private.is_alive(group):
-        raise RuntimeError(
-            "SyncBN's process group has been destroyed. Set its process_group to a live one."
-        )
     key = id(group), x.get_device()
     if key not in _handles:
         _handles[key] = _open(group, x.device)
@@ -69,31 +85,25 @@ def _open(group: ProcessGroup, device: torch.device) -> int | None:
             stacklevel=2,
         )
         return None
-    _close_with_their_groups()
     _groups[handle] = weakref.ref(group)
     watch([group], device, functools.partial(native_op("waited"), handle), "SyncBN's exchange")
     return handle
 
 
 @functools.cache
-def labelled(handle: int, label: Label) -> int:
+def _labelled(handle: int, label: Label) -> int:
     """The same exchange, whose kernels also check that all ranks are at this layer."""
     own = native_op("label_exchange")(handle, label.tag, label.mismatch())
     _groups[own] = _groups[handle]
     return own
 
 
-def group_of(handle: int) -> ProcessGroup | None:
+def group_at(handle: int) -> ProcessGroup | None:
     return _groups[handle]() if handle else None
 
 
-@functools.cache
-def _close_with_their_groups() -> None:
-    """Compiled graphs and autograd nodes keep a handle, and must not reach a freed communicator."""
-
-    def close(group: ProcessGroup) -> None:
-        for handle, reference in list(_groups.items()):
-            if reference() is group:
-                native_op("close_exchange")(handle)
-
-    private.before_group_ends(close, ["shutdown", "abort"])
+def close_exchanges(group: ProcessGroup) -> None:
+    """Autograd nodes keep a handle, and must not reach a freed communicator."""
+    for handle, reference in list(_groups.items()):
+        if reference() is group:
+            native_op("close_exchange")(handle)

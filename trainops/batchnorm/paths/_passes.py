@@ -1,57 +1,24 @@
-"""Forward and backward: two stages each, with one exchange between them.
+"""Forward and backward from single stages, with an exchange through torch.distributed between.
 
-A pass takes this process's parts of the batch: one, or one for each DataParallel replica.
+A pass takes this process's parts of the batch: one call, or one for each DataParallel replica.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from ...runtime import _extension, _groups
 from ...runtime import _torch_private as private
 from ..stages import _arithmetic
 from ..stages._activations import IDENTITY
-from ..stages._settings import Settings, check_count
-from . import _differentiable
-from ._compiled import BACKWARD, FORWARD
-from ._labels import UNNAMED, Label, check_tags, label_at
-from ._nccl import exchange_handle
-
-
-class ForwardPart(NamedTuple):
-    x: Tensor
-    residual: Tensor | None
-    settings: Settings
-    mask: Tensor | None = None
-
-
-class BackwardPart(NamedTuple):
-    dy: Tensor
-    x: Tensor
-    gate: Tensor | None
-    moments: Tensor
-    settings: Settings
-    mask: Tensor | None = None
-
-
-class Gradients(NamedTuple):
-    dx: Tensor
-    dweight: Tensor | None
-    dbias: Tensor | None
-    dresidual: Tensor | None  # only with a gate; without one it is dy
-
-
-def spread(
-    present: Sequence[Tensor], weight: Tensor | None, bias: Tensor | None, gate: Tensor | None
-) -> Gradients:
-    """An op cannot return None, so it leaves out the gradients of what it was not given."""
-    rest = list(present[1:])
-    dweight, dbias, dresidual = [None if t is None else rest.pop(0) for t in (weight, bias, gate)]
-    return Gradients(present[0], dweight, dbias, dresidual)
+from ..stages._checks import check_count
+from ..stages._fold import Folded
+from ._call import Call, Inputs
+from ._labels import check_tags, label_of
+from ._nccl import group_of
 
 
 def stages_for(x: Tensor) -> Any:
@@ -60,29 +27,29 @@ def stages_for(x: Tensor) -> Any:
     return _arithmetic
 
 
-def forward(
-    parts: Sequence[ForwardPart], group: ProcessGroup | None, label_key: Tensor | None = None
-) -> list[tuple[Tensor, Tensor]]:
-    """(y, global moments) for each part."""
-    x, residual, settings, mask = parts[0]
-    if group is None or group.size() == 1:
-        check_count(sum(part.x.numel() for part in parts) // x.shape[1])
-    if (handle := exchange_handle(group, x)) is not None and len(parts) == 1 and mask is None:
-        y, moments = FORWARD(x, residual, None, None, *settings.flat(), None, handle, 0, label_key)
-        return [(y, moments)]
-
-    stages = stages_for(x)
-    rows = torch.stack([stages.collect_moments(part.x, part.mask).to(x.device) for part in parts])
-    rows = gather_moments(rows, group, label_at(label_key))
+def forward(calls: Sequence[Call]) -> list[tuple[Tensor, Tensor]]:
+    """(y, global moments) for each."""
+    first, stages = calls[0], stages_for(calls[0].x)
+    if first.group is None or group_of(first.group).size() == 1:
+        check_count(sum(call.x.numel() for call in calls) // first.x.shape[1])
+    if first.convolution is not None:
+        with torch.autocast(first.x.device.type, enabled=False):
+            folded = Folded(first.x, first.convolution)
+            moments = _arithmetic.merge_moments(_gather(folded.collect_moments()[None], first))
+            affine = first.weight, first.bias, first.eps
+            return [(folded.transform(first.residual, moments, *affine, first.activation), moments)]
+    own = [stages.collect_moments(call.x, call.mask).to(first.x.device) for call in calls]
+    rows = _gather(torch.stack(own), first)
     return [
-        stages.transform(x, mask, residual, rows.to(x.device), *settings.flat())
-        for x, residual, settings, mask in parts
+        stages.transform(call.x, call.mask, call.residual, rows.to(call.x.device), *call.settings())
+        for call in calls
     ]
 
 
-def gather_moments(rows: Tensor, group: ProcessGroup | None, label: Label = UNNAMED) -> Tensor:
+def _gather(rows: Tensor, call: Call) -> Tensor:
     """This process's rows in, and one for each rank out."""
-    if group is not None:
+    if call.group is not None:
+        group, label = group_of(call.group), label_of(call.key)
         own = _arithmetic.merge_moments(rows) if len(rows) > 1 else rows[0]
         own[0] += label.tag
         rows = _groups.all_gather(own, group)
@@ -97,32 +64,44 @@ def gather_moments(rows: Tensor, group: ProcessGroup | None, label: Label = UNNA
 
 
 def backward(
-    parts: Sequence[BackwardPart], group: ProcessGroup | None, batch_statistics: bool = True
-) -> list[Gradients]:
-    dy, x, gate, moments, settings, mask = parts[0]
-    if torch.is_grad_enabled():
-        return [Gradients(*found) for found in _differentiable.whole_gradients(parts, group)]
-    if len(parts) == 1 and mask is None and (handle := exchange_handle(group, x)) is not None:
-        options = None, None, *settings.flat(), None, handle, batch_statistics
-        present = BACKWARD(dy, x, gate, moments, [], *options)
-        return [spread(present, settings.weight, settings.bias, gate)]
-
-    stages = stages_for(x)
+    dys: Sequence[Tensor], moments: Sequence[Tensor], calls: Sequence[Call]
+) -> list[Inputs]:
+    """Each call has its gate as its residual. Without one, the residual's gradient is dy."""
+    first, stages = calls[0], stages_for(calls[0].x)
+    if first.convolution is not None:
+        with torch.autocast(first.x.device.type, enabled=False):
+            return [_folded_backward(dys[0], moments[0], first)]
+    parts = list(zip(dys, moments, calls, strict=True))
     collected = [
-        stages.collect_gradient_sums(dy, x, mask, gate, moments, *settings.flat())
-        for dy, x, gate, moments, settings, mask in parts
+        stages.collect_gradient_sums(dy, call.x, call.mask, call.residual, own, *call.settings())
+        for dy, own, call in parts
     ]
-    total = torch.stack([sums.to(x.device) for sums, *_ in collected]).sum(0)
-    if not batch_statistics:
-        total.zero_()
-    elif group is not None:
-        dist.all_reduce(total, group=group)
+    total = torch.stack([sums.to(first.x.device) for sums, *_ in collected]).sum(0)
+    _add_up(total, first)
     gradients = []
-    for (dy, x, _, moments, settings, mask), (_, dweight, dbias, _, dresidual) in zip(
-        parts, collected, strict=True
-    ):
-        if dresidual is not None:  # it has been through the activation already
-            dy, settings = dresidual, Settings(settings.weight, None, settings.eps, IDENTITY)
-        dx = stages.input_gradient(dy, x, mask, moments, total.to(x.device), *settings.flat())
-        gradients.append(Gradients(dx, dweight, dbias, dresidual))
+    for (dy, own, call), (_, dweight, dbias, dslopes, g) in zip(parts, collected, strict=True):
+        if g is not None:  # it has been through the activation already
+            dy, call = g, call._replace(bias=None, activation=IDENTITY)
+        sums = total.to(call.x.device)
+        dx = stages.input_gradient(dy, call.x, call.mask, own, sums, *call.settings())
+        gradients.append(Inputs(dx, None, None, dweight, dbias, dslopes, g))
     return gradients
+
+
+def _folded_backward(dy: Tensor, moments: Tensor, call: Call) -> Inputs:
+    assert call.convolution is not None
+    folded, (matrix, offset) = Folded(call.x, call.convolution), call.convolution[:2]
+    sums, dweight, dbias, g = folded.collect_gradient_sums(
+        dy, call.residual, moments, call.weight, call.bias, call.eps, call.activation
+    )
+    _add_up(sums, call)
+    dx, dmatrix, doffset = folded.gradients(g, moments, sums, call.weight, call.eps)
+    learned = dmatrix.to(matrix.dtype), None if offset is None else doffset.to(offset.dtype)
+    return Inputs(dx, *learned, dweight, dbias, None, None if call.residual is None else g)
+
+
+def _add_up(sums: Tensor, call: Call) -> None:
+    if not call.batch_statistics:
+        sums.zero_()
+    elif call.group is not None:
+        dist.all_reduce(sums, group=group_of(call.group))

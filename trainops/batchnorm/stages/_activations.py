@@ -94,9 +94,6 @@ _BY_NAME = {None: IDENTITY, "relu": RELU, "relu6": RELU6} | {
     if index != LINEAR and not curve.has_parameter
 }
 
-# Those of which the name says all.
-WITHOUT_OPTIONS = {name: each for name, each in _BY_NAME.items() if name and each.curve != ELU}
-
 
 def parse_activation(name: str | None, negative_slope: float) -> Activation:
     if name in _BY_NAME:

@@ -32,6 +32,9 @@ MOST_INPUTS, MOST_OUTPUTS = 512, 2048  # of the kernels, which also need multipl
 class Convolution(NamedTuple):
     weight: Tensor  # (outputs, inputs, 1, 1)
     bias: Tensor | None
+    # A call that is run has these applied to its x.
+    stride: int = 1
+    dtype: torch.dtype | None = None  # that autocast computes in
 
 
 class Folded:

@@ -9,7 +9,6 @@
 #include <cstring>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
-#include <unordered_map>
 #include <vector>
 
 namespace trainops::batchnorm {
@@ -46,7 +45,6 @@ const Nccl& nccl() {
 
 // Handles are indices, not addresses, so that torch.compile's cache serves the next run too.
 std::vector<Exchange*> exchanges{nullptr};
-std::unordered_map<const void*, Label> labels_by_key;
 std::mutex exchanges_mutex;
 
 Label make_label(double tag, const char* mismatch) {
@@ -81,18 +79,6 @@ int64_t Exchange::open(int64_t address, const std::string& group_name) {
 int64_t Exchange::with_label(int64_t handle, double tag, const char* mismatch) {
   const Exchange& plain = *from_handle(handle);
   return add(plain.shared_, plain.rank, plain.size, make_label(tag, mismatch));
-}
-
-void Exchange::label_key(int64_t address, double tag, const std::string& mismatch) {
-  const Label label = make_label(tag, mismatch.c_str());
-  const std::lock_guard<std::mutex> lock(exchanges_mutex);
-  labels_by_key[reinterpret_cast<const void*>(address)] = label;
-}
-
-Exchange Exchange::with_label_at(const void* key) const {
-  const std::lock_guard<std::mutex> lock(exchanges_mutex);
-  const auto found = labels_by_key.find(key);
-  return {shared_, rank, size, handle, found == labels_by_key.end() ? label : found->second};
 }
 
 int64_t Exchange::add(Communicator& communicator, int rank, int size, Label label) {

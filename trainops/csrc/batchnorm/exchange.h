@@ -18,9 +18,6 @@ class Exchange {
   static int64_t open(int64_t communicator, const std::string& group_name);
   // Another handle on the same communicator, for one layer.
   static int64_t with_label(int64_t handle, double tag, const char* mismatch);
-  // A compiled graph names its layer by the address of a tensor, the key.
-  static void label_key(int64_t address, double tag, const std::string& mismatch);
-  Exchange with_label_at(const void* key) const;
   // Null for 0, which stands for no exchange.
   static Exchange* from_handle(int64_t handle);
 

@@ -75,11 +75,13 @@ void fold_gradient_sums(const Fold& fold, const Layer& layer, const Kept& kept, 
                         const double* moments, float* products, double* sums, PerChannel dweight,
                         PerChannel dbias);
 
-// dx = factors * (x square^T) + g scaled^T + constants, each by input channel.
+// dx = units * (factors * (x square^T) + g scaled^T) + constants, each by input channel. The
+// units and factors are powers of two, which keep the matrices within fp16's range.
 struct GradientOperands {
   void* scaled;  // (inputs, outputs)
   void* square;  // (inputs, inputs)
   float* factors;
+  float* units;
   float* constants;
 };
 void fold_weight_gradient(const Fold& fold, const Layer& layer, const Kept& kept,

@@ -16,6 +16,15 @@ __device__ A sum_over_warp(A value) {
   return value;
 }
 
+__device__ float largest_in_warp(float value) {
+  for (int gap = 16; gap; gap /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, gap));
+  return value;
+}
+
+__device__ float power_of_two_below(float value) {
+  return __uint_as_float(__float_as_uint(fmaxf(value, 1e-30f)) & 0x7f800000);
+}
+
 // In a fixed order, and to every thread.
 __device__ double sum_over_block(double value) {
   __shared__ double warps[kWarps];
@@ -176,6 +185,36 @@ __global__ void __launch_bounds__(kThreads)
   };
   sign(receipt);
 
+  // A tiny gamma or a wide input would leave each line of `scaled` below fp16's normal numbers.
+  float units[kLines] = {1, 1, 1, 1};
+  if constexpr (std::is_same_v<T, __half>) {
+    __shared__ unsigned largest[kLines];  // as bits, which have the order of the values
+    if (threadIdx.x < kLines) largest[threadIdx.x] = 0;
+    __syncthreads();
+    float own[kLines] = {};
+    for (int n = threadIdx.x; n < outputs; n += kThreads) {
+      const Entry whole = read_entry(moments, outputs, n);
+      const float scale = float(read(layer.weight, n, 1)) *
+                          rsqrtf(float(whole.second) / float(whole.count) + float(layer.eps));
+      const float4 four = four_weights(n * inputs + first);
+      const float weight[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) {
+        own[line] = fmaxf(own[line], fabsf(scale * weight[line]));
+      }
+    }
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      const float most = largest_in_warp(own[line]);
+      if (threadIdx.x % 32 == 0) atomicMax(&largest[line], __float_as_uint(most));
+    }
+    __syncthreads();
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      units[line] = power_of_two_below(__uint_as_float(largest[line]));
+    }
+  }
+
   float constants[kLines] = {};
   for (int n = threadIdx.x; n < outputs; n += kThreads) {
     const Entry whole = read_entry(moments, outputs, n), total = read_entry(sums, outputs, n);
@@ -201,9 +240,10 @@ __global__ void __launch_bounds__(kThreads)
     for (int line = 0; line < kLines; ++line) {
       write(dweights, at + line, fmaf(dbias, mean_of(first + line), centred[line]));
       // Constants come from the rounded operands, so that what should cancel does.
-      const T scaled = narrow<T>(scale * weight[line]);
+      const T scaled = narrow<T>(scale * weight[line] / units[line]);
       static_cast<T*>(operands.scaled)[(first + line) * outputs + n] = scaled;
-      constants[line] -= float(total.first) / count * widen(scaled) + apart * weight[line];
+      constants[line] -=
+          float(total.first) / count * widen(scaled) * units[line] + apart * weight[line];
     }
   }
 #pragma unroll
@@ -232,9 +272,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int k = lane; k < inputs; k += 32) {
     largest = fmaxf(largest, fabsf(cells[line][k] = groups.total(cells[line], k)));
   }
-  for (int gap = 16; gap; gap /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, gap));
   // These values are far too small for fp16, so each line is scaled by a power of two.
-  const float factor = __uint_as_float(__float_as_uint(fmaxf(largest, 1e-30f)) & 0x7f800000);
+  const float factor = power_of_two_below(largest_in_warp(largest));
   float constant = lane < kWarps ? warp_constants[line][lane] : 0;
   for (int k = lane; k < inputs; k += 32) {
     const T value = narrow<T>(cells[line][k] / factor);
@@ -242,8 +281,10 @@ __global__ void __launch_bounds__(kThreads)
     constant -= widen(value) * factor * mean_of(k);
   }
   constant = sum_over_warp(constant);
-  if (lane == 0)
-    operands.factors[first + line] = factor, operands.constants[first + line] = constant;
+  if (lane) return;
+  const float unit = line == 0 ? units[0] : line == 1 ? units[1] : line == 2 ? units[2] : units[3];
+  operands.factors[first + line] = factor / unit, operands.units[first + line] = unit;
+  operands.constants[first + line] = constant;
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ struct Product {
   Layer layer;
   const float* biases;
   FoldedData data;
-  const float *factors, *constants;
+  const float *factors, *units, *constants;
   int64_t mask_pitch;
 };
 
@@ -36,7 +36,7 @@ template <Epilogue kEpilogue>
 __device__ float4 coefficients_of(const Product& p, int column) {
   if (column >= p.columns) return {};
   if constexpr (kEpilogue == Epilogue::kInputGradient) {
-    return {p.factors[column], p.constants[column]};
+    return {p.factors[column], p.constants[column], p.units[column]};
   }
   const Residual& residual = p.data.residual;
   const float2 own = affine_of(p.layer, p.data.moments, p.columns, column, p.biases[column]);
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks<kColumns>) rows_kernel(const
     };
     if (!has_columns) {
     } else if constexpr (kEpilogue == Epilogue::kInputGradient) {
-      finish_with([](float sum, float, float4 c) { return sum + c.y; });
+      finish_with([](float sum, float, float4 c) { return fmaf(sum, c.z, c.y); });
     } else if constexpr (kEpilogue == Epilogue::kLinear) {
       if (given)
         finish_with([](float sum, float r, float4 c) { return fmaf(r, c.z, fmaf(sum, c.x, c.y)); });
@@ -255,7 +255,8 @@ void fold_input_gradient(const Fold& fold, const GradientOperands& operands, con
             fold.inputs,
             {x, operands.square, fold.inputs},
             {g, operands.scaled, fold.outputs}};
-  p.data.y = dx, p.factors = operands.factors, p.constants = operands.constants;
+  p.data.y = dx, p.factors = operands.factors, p.units = operands.units;
+  p.constants = operands.constants;
   if (fold.inputs <= 32) return launch<32, Epilogue::kInputGradient>(fold, p);
   if (fold.inputs <= 64) return launch<64, Epilogue::kInputGradient>(fold, p);
   launch<128, Epilogue::kInputGradient>(fold, p);

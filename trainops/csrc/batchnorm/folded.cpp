@@ -34,7 +34,7 @@ Folded::Folded(const Tensor& x, int64_t outputs, const Tensor& kept)
       "trainops cannot fold a convolution to ", outputs, " channels from ", x.sizes());
   x_ = as_rows(x, "input");
   fold_ = {x.numel() / inputs, int(inputs), int(outputs), dtype_of(x), multiprocessors_, stream_};
-  // `kept_bytes` in batchnorm/paths/_compiled.py says the same.
+  // The fake op in batchnorm/paths/_ops.py says the same.
   if (!kept.defined()) kept_ = allocate({6 * (inputs + 2) * outputs + 6 * inputs}, at::kByte, x);
   Carving memory(kept_);
   parts_of_kept_ = {memory.take<int16_t>(outputs * inputs),
@@ -132,11 +132,11 @@ ConvolutionGradients Folded::gradients(const Collected& collected, const Tensor&
   ConvolutionGradients result{needs_dx ? allocate_image(inputs) : Tensor(),
                               allocate({channels_, inputs, 1, 1}, weight.scalar_type(), x_),
                               allocate_like(bias)};
-  const Tensor scratch = allocate({inputs * (channels_ + inputs + 4)}, at::kShort, x_);
+  const Tensor scratch = allocate({inputs * (channels_ + inputs + 6)}, at::kShort, x_);
   Carving memory(scratch);
   const GradientOperands operands{memory.take<int16_t>(inputs * channels_),
                                   memory.take<int16_t>(inputs * inputs), memory.take<float>(inputs),
-                                  memory.take<float>(inputs)};
+                                  memory.take<float>(inputs), memory.take<float>(inputs)};
   fold_weight_gradient(fold_, layer_of(settings, x_, channels_), parts_of_kept_, doubles(moments),
                        doubles(collected.sums), collected.products.data_ptr<float>(),
                        values_of(result.dweight), values_of(result.dbias), operands, receipt);

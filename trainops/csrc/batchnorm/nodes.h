@@ -10,6 +10,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <algorithm>
+
 #include "../node.h"
 #include "folded.h"
 #include "tensors.h"
@@ -20,8 +22,7 @@ using torch::autograd::Node;
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
-// What one output leaves for the exchange. A layer has several only if its placeholder is used
-// again.
+// What the output's node leaves for the exchange.
 struct Share {
   Collected collected;
   Tensor dy;
@@ -34,22 +35,24 @@ inline void reroute_to_shortcut(Node* before);
 
 struct SyncBNStatisticsBackward : Node {
   enum Output { kX, kWeight, kBias, kConvolutionWeight, kConvolutionBias, kOutputs };
+  // Of `Inputs` in batchnorm/paths/_call.py, and then the moments.
+  enum InPython { kSlopes = kOutputs, kResidual, kMoments };
 
   // A checkpoint lets each backward unpack a tensor only once.
   struct Pass {
     int task;
-    Tensor x, weight, bias, convolution_weight, convolution_bias;
-    std::vector<Share> shares;
-    std::vector<variable_list> plain_shares;  // gradients, in the order of `Output`
+    Tensor x, mask, weight, bias, convolution_weight, convolution_bias;
+    std::optional<Share> share;
+    variable_list plain_share;  // gradients, in the order of `Output`
   };
 
-  SavedVariable x, weight, bias;
+  SavedVariable x, mask, weight, bias;
   Tensor moments;
   double eps;
   Activation first;
   bool batch_statistics;
   // From the first backward under `create_graph` on, the moments get a gradient of their own, and
-  // batchnorm/paths/_differentiable.py does the arithmetic.
+  // batchnorm/paths/_plain.py does the arithmetic.
   bool is_plain = false;
   Exchange* exchange;
   // Of a folded convolution.
@@ -64,6 +67,7 @@ struct SyncBNStatisticsBackward : Node {
     if (!pass_ || pass_->task != task)
       pass_ = Pass{task,
                    x.unpack(),
+                   mask.unpack(),
                    weight.unpack(),
                    bias.unpack(),
                    convolution_weight.unpack(),
@@ -71,15 +75,20 @@ struct SyncBNStatisticsBackward : Node {
     return *pass_;
   }
 
+  static Stages stages(const Pass& own, const Share& share) {
+    return own.mask.defined() ? Stages(own.x, own.mask) : Stages(own.x, share.pool, share.winners);
+  }
+
   variable_list in_python(const char* name, const Pass& own, const Tensor& upstream,
-                          const Tensor& linked_moments, const Tensor& residual, const Activation& a,
+                          c10::IValue second, const Tensor& residual, const Activation& a,
                           const Tensor& slopes, const Pool& pool) const {
     using c10::IValue;
     const auto given = [](const Tensor& tensor) { return tensor.defined() ? tensor : IValue(); };
     torch::jit::Stack stack{
         upstream,
-        linked_moments,
+        std::move(second),
         own.x,
+        given(own.mask),
         given(residual),
         given(own.convolution_weight),
         given(own.convolution_bias),
@@ -91,13 +100,14 @@ struct SyncBNStatisticsBackward : Node {
         std::isnan(a.ceiling) ? IValue() : a.ceiling,
         a.comes_first,
         given(slopes),
-        pool.size ? std::vector<int64_t>{pool.size, pool.padding, pool.ceil_mode} : IValue(),
-        exchange ? exchange->handle : 0};
+        pool.size ? std::vector<int64_t>{pool.size, pool.padding, pool.ceil_mode} : IValue()};
     c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
     variable_list results;
     for (const IValue& value : stack[0].toListRef()) {
       results.push_back(value.isNone() ? Tensor() : value.toTensor());
     }
+    // There the convolution's come before the layer's.
+    std::rotate(results.begin() + kWeight, results.begin() + kWeight + 2, results.begin() + kOutputs);
     return results;
   }
 
@@ -113,9 +123,9 @@ struct SyncBNStatisticsBackward : Node {
     if (is_plain) {
       return apply_plainly(own, dmoments.defined() ? dmoments : moments.new_zeros(moments.sizes()));
     }
-    TORCH_CHECK(!own.shares.empty(), name(), " runs only after SyncBNBackward.");
-    Collected total = own.shares[0].collected;
-    for (size_t i = 1; i < own.shares.size(); ++i) add(total, own.shares[i].collected);
+    TORCH_CHECK(own.share, name(), " runs only after SyncBNBackward.");
+    const Share& share = *own.share;
+    const Collected& total = share.collected;
 
     variable_list outputs(kOutputs);
     outputs[kWeight] = total.dweight, outputs[kBias] = total.dbias;
@@ -124,7 +134,7 @@ struct SyncBNStatisticsBackward : Node {
       Folded folded(own.x, channels(), kept);
       folded.share_sums(total.sums, exchange, [&](int* receipt) {
         const auto gradients =
-            folded.gradients(total, moments, own.shares[0].settings, own.convolution_weight,
+            folded.gradients(total, moments, share.settings, own.convolution_weight,
                              own.convolution_bias, needs_dx, receipt);
         // DDP wants the gradient to share the strides of the weight's sides of 1.
         const int64_t side = own.convolution_weight.stride(3), inputs = own.x.size(1);
@@ -136,23 +146,18 @@ struct SyncBNStatisticsBackward : Node {
       });
       return outputs;
     }
-    for (const Share& share : own.shares) {
-      Stages stages(own.x, share.pool, share.winners);
-      const bool is_first = &share == &own.shares[0];  // it carries the terms of the statistics
-      stages.share_sums(total.sums, is_first ? exchange : nullptr, [&](int* receipt) {
-        if (!needs_dx) return stages.sign(receipt);
-        const Tensor sums = is_first && batch_statistics ? total.sums : Tensor();
-        const Tensor dx =
-            stages.input_gradient(share.collected, moments, sums, share.settings, receipt);
-        outputs[kX] = is_first ? dx : outputs[kX].add_(dx);
-      });
-    }
+    Stages kernels = stages(own, share);
+    kernels.share_sums(total.sums, exchange, [&](int* receipt) {
+      if (!needs_dx) return kernels.sign(receipt);
+      const Tensor sums = batch_statistics ? total.sums : Tensor();
+      outputs[kX] = kernels.input_gradient(total, moments, sums, share.settings, receipt);
+    });
     return outputs;
   }
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (auto* saved : {&x, &weight, &bias, &convolution_weight, &convolution_bias})
+    for (auto* saved : {&x, &mask, &weight, &bias, &convolution_weight, &convolution_bias})
       saved->reset_data();
     moments.reset(), kept.reset();
   }
@@ -161,23 +166,14 @@ struct SyncBNStatisticsBackward : Node {
   variable_list apply_plainly(const Pass& own, const Tensor& dmoments) const {
     variable_list total(kOutputs);
     if (batch_statistics) {
-      total = in_python("_trainops_passes::statistics_gradients", own, dmoments, moments, {}, first,
-                        {}, {});
+      total = in_python("_trainops_passes::statistics_gradients", own, dmoments,
+                        exchange ? exchange->handle : 0, {}, first, {}, {});
+      total.resize(kOutputs);
     }
-    for (const variable_list& share : own.plain_shares) {
-      for (size_t i = 0; i < total.size(); ++i) {
-        total[i] = total[i].defined() ? total[i].add(share[i]) : share[i];
-      }
+    for (size_t i = 0; i < total.size() && !own.plain_share.empty(); ++i) {
+      total[i] = total[i].defined() ? total[i].add(own.plain_share[i]) : own.plain_share[i];
     }
     return total;
-  }
-
-  void add(Collected& total, const Collected& other) const {
-    for (auto part : {&Collected::dweight, &Collected::dbias, &Collected::products}) {
-      if ((total.*part).defined()) (total.*part).add_(other.*part);
-    }
-    total.sums.slice(0, 1).add_(other.sums.slice(0, 1));  // but for the count
-    if (kept.defined()) total.g = total.g.add(other.g);
   }
 
   std::optional<Pass> pass_;
@@ -284,7 +280,7 @@ struct SyncBNBackward : Node {
     variable_list outputs(num_outputs());
     outputs[kSlopes] = std::move(share.collected.dslopes);
     if (should_compute_output(kResidual)) outputs[may_take_shortcut() ? kShortcut : kResidual] = g;
-    pass.shares.push_back(std::move(share));
+    pass.share = std::move(share);
     return outputs;
   }
 
@@ -294,7 +290,7 @@ struct SyncBNBackward : Node {
     return layer.kept.defined() ? Folded(x, layer.channels(), layer.kept)
                                       .collect_gradient_sums(dy, shortcut_dy, own_gate,
                                                              layer.moments, share.settings)
-                                : Stages(x, pool, share.winners)
+                                : layer.stages(layer.pass(), share)
                                       .collect_gradient_sums(dy, shortcut_dy, own_gate,
                                                              layer.moments, share.settings);
   }
@@ -314,10 +310,11 @@ struct SyncBNBackward : Node {
     torch::autograd::impl::set_gradient_edge(moments, {layer.getptr(), 0});
     variable_list found = layer.in_python("_trainops_passes::output_gradients", layer.pass(), dy,
                                           moments, residual, ahead, share.settings.slopes, pool);
-    // The layer's gradients come first.
-    variable_list outputs(found.begin() + Statistics::kOutputs, found.end());
-    outputs.resize(num_outputs());
-    layer.pass().plain_shares.push_back(std::move(found));
+    variable_list outputs(num_outputs());
+    outputs[kStatistics] = found[Statistics::kMoments];
+    outputs[kResidual] = found[Statistics::kResidual];
+    outputs[kSlopes] = found[Statistics::kSlopes];
+    layer.pass().plain_share = std::move(found);
     return outputs;
   }
 

@@ -130,48 +130,33 @@ auto attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
   return node;
 }
 
-// A whole layer. Returns y and the moments, from which `finish` can make another output unless this
-// one `is_last`.
-std::tuple<Tensor, Tensor> whole(const Tensor& x, const Addend& addend, const Buffers& buffers,
-                                 const Settings& settings, bool batch_statistics, int64_t handle,
-                                 bool is_last) {
-  const Tensor& residual = addend.values;
-  refuse_forward_mode({&x, &residual, &settings.weight, &settings.bias, &settings.slopes});
-  const bool needs_nodes = compute_requires_grad(x, residual, addend.moments, settings.weight,
+// A whole layer.
+Tensor sync_bn(const Tensor& x, const Optional& mask, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS,
+               bool batch_statistics, int64_t handle, TRAINOPS_ADDEND) {
+  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  const Addend addend = TRAINOPS_ADDEND_GIVEN;
+  const Tensor& added = addend.values;
+  refuse_forward_mode({&x, &added, &settings.weight, &settings.bias, &settings.slopes});
+  const bool needs_nodes = compute_requires_grad(x, added, addend.moments, settings.weight,
                                                  settings.bias, settings.slopes);
   const at::NoGradGuard no_grad;
-  const auto [y, moments] =
-      Stages(x).forward(addend, settings, buffers, batch_statistics, Exchange::from_handle(handle));
-  if (!needs_nodes) return {y, moments};
+  const auto [y, moments] = Stages(x, unwrap(mask))
+                                .forward(addend, settings, TRAINOPS_BUFFERS_GIVEN, batch_statistics,
+                                         Exchange::from_handle(handle));
+  if (!needs_nodes) return y;
   // A leaf's gradient may fill a bucket of DDP's, which other ranks send before the exchange.
-  const bool has_leaf = settings.slopes.defined() ||
-                        (residual.defined() && residual.requires_grad() && residual.is_leaf());
-  if (is_last && !has_leaf) {
-    const auto inner = statistics_node(moments, x, settings, batch_statistics, handle);
-    attach_output(y, {}, addend, settings, {}, x)->inner = inner;
-  } else {
-    attach_statistics(moments, x, settings, batch_statistics, handle);
+  const bool has_leaf =
+      settings.slopes.defined() || (added.defined() && added.requires_grad() && added.is_leaf());
+  const auto statistics = has_leaf
+                              ? attach_statistics(moments, x, settings, batch_statistics, handle)
+                              : statistics_node(moments, x, settings, batch_statistics, handle);
+  statistics->mask = SavedVariable(unwrap(mask), false);
+  if (has_leaf) {
     attach_output(y, moments, addend, settings);
+  } else {
+    attach_output(y, {}, addend, settings, {}, x)->inner = statistics;
   }
-  return {y, moments};
-}
-
-Tensor sync_bn(const Tensor& x, const Optional& residual, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS,
-               bool batch_statistics, int64_t handle) {
-  return std::get<0>(whole(x, {unwrap(residual)}, TRAINOPS_BUFFERS_GIVEN, TRAINOPS_SETTINGS_GIVEN,
-                           batch_statistics, handle, true));
-}
-
-std::tuple<Tensor, Tensor> sync_bn_and_moments(const Tensor& x, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS,
-                                               int64_t handle) {
-  return whole(x, {}, TRAINOPS_BUFFERS_GIVEN, TRAINOPS_SETTINGS_GIVEN, true, handle, false);
-}
-
-// Its residual is the output of a layer that is begun.
-Tensor sync_bn_plus_layer(const Tensor& x, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS, int64_t handle,
-                          TRAINOPS_ADDEND) {
-  return std::get<0>(whole(x, TRAINOPS_ADDEND_GIVEN, TRAINOPS_BUFFERS_GIVEN,
-                           TRAINOPS_SETTINGS_GIVEN, true, handle, true));
+  return y;
 }
 
 // The first half of a layer, up to its exchange. Returns the moments, and what a folded layer
@@ -205,7 +190,7 @@ std::tuple<Tensor, Optional> begin(const Tensor& x, const Optional& convolution_
   return {moments, folded.kept()};
 }
 
-// The second half. Gradients for the residual and the slopes need one for the moments.
+// The second half, once for each first. Gradients for the residual and the slopes need one for the moments.
 Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAINOPS_SETTINGS,
               Window window, TRAINOPS_ADDEND) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
@@ -230,18 +215,13 @@ Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAI
   return y;
 }
 
-// Whole passes, for compiled graphs. They return those of the tensors that exist.
+// Whole passes, for the pair of ops. They return those of the tensors that exist.
 
 std::vector<Tensor> forward(const Tensor& x, const Optional& residual,
                             const Optional& convolution_weight, const Optional& convolution_bias,
-                            TRAINOPS_SETTINGS, Window window, int64_t handle, int64_t,
-                            const Optional& label_key) {
+                            TRAINOPS_SETTINGS, Window window, int64_t handle) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
-  Exchange* exchange = Exchange::from_handle(handle);
-  std::optional<Exchange> labelled;
-  if (exchange && label_key) {
-    exchange = &labelled.emplace(exchange->with_label_at(label_key->data_ptr()));
-  }
+  Exchange* const exchange = Exchange::from_handle(handle);
   if (convolution_weight) {
     Folded folded(x, convolution_weight->size(0));
     const Tensor rows =
@@ -313,25 +293,18 @@ Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Optional& mask
 
 }  // namespace
 
-// Python defines these two, since tracing needs them before this library is loaded.
-TORCH_LIBRARY_IMPL(_trainops_passes, CUDA, m) {
-  m.impl("forward", &forward);
-  m.impl("backward", &backward);
-}
-
 TORCH_LIBRARY(_trainops_batchnorm, m) {
   m.def("open_exchange", &Exchange::open);
   m.def("label_exchange", [](int64_t handle, double tag, const std::string& mismatch) {
     return Exchange::with_label(handle, tag, mismatch.c_str());
   });
-  m.def("label_key", &Exchange::label_key);
   m.def("close_exchange", [](int64_t handle) { Exchange::from_handle(handle)->close(); });
   m.def("waited", [](int64_t handle) { return Exchange::from_handle(handle)->waited(); });
   m.def("sync_bn", &sync_bn);
-  m.def("sync_bn_and_moments", &sync_bn_and_moments);
-  m.def("sync_bn_plus_layer", &sync_bn_plus_layer);
   m.def("begin", &begin);
   m.def("finish", &finish);
+  m.def("forward", &forward);
+  m.def("backward", &backward);
   m.def("squeeze", &squeeze_excite::squeeze);
   m.def("excite", &squeeze_excite::excite);
   m.def("collect_moments", &collect_moments_op);

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from ...batchnorm.fusion._tracer import run_forward
 from ...runtime import _torch_private as private
 from ...runtime._torch_private import pytree
 from ._arguments import Arguments, Staged
@@ -44,14 +45,15 @@ def capture_module(module: Module, *, strict: bool = False, max_graphs: int = 32
 
 class _CapturedForward(Unwatched):
     __wrapped__: Callable[..., Any]
+    calls_run_forward = True  # so fusion happens inside, and not around this
 
     def __init__(
         self, module: nn.Module, forward: Callable[..., Any], strict: bool, max_graphs: int
     ) -> None:
         functools.update_wrapper(self, forward, updated=())
-        recorder, roots = _Recorder(forward), {"module": module, "forward": forward}
-        self._module = module
-        self._director = Director(forward, roots, "", recorder, strict, max_graphs)
+        self._module, self._fused = module, functools.partial(run_forward, module, forward)
+        recorder, roots = _Recorder(self._fused), {"module": module, "forward": forward}
+        self._director = Director(self._fused, roots, "", recorder, strict, max_graphs)
         recorder.after_backward = self._director.await_replay
 
     @property
@@ -59,13 +61,19 @@ class _CapturedForward(Unwatched):
         return self._director.stats
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
+        return self._call(*args, **kwargs)
+
+    @torch.compiler.disable  # a fused module around this one must not trace it away
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._fused(*args, **kwargs)
         device = gpu_of([self._module])
         # A checkpoint around the module is there to save the memory that a graph would hold.
         is_checkpointed = private.autograd_context()[1] is not None or private.is_in_backward()
         if device is None or is_enclosed() or is_checkpointed or torch.jit.is_tracing():
-            return self.__wrapped__(*args, **kwargs)
+            return self._fused(*args, **kwargs)
         with torch.cuda.device(device):
             return self._director.call(args, kwargs, device)
 

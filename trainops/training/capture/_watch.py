@@ -200,7 +200,7 @@ class Watch:
                 self._visit_items(name, value, depth - 1, "{}.{}")
             elif "hooks" in key and not value and isinstance(value, dict):
                 self._snapshot.sized.append(value)
-            elif not isinstance(value, private.Detour):
+            else:
                 self._visit(f"{name}.{key}", value, depth, partial(setitem, state, key))
         if self._user_code.has_module(type(module).__module__):
             self._visit(type(module).__name__, type(module), depth)

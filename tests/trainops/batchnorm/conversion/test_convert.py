@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from timm.layers import BatchNormAct2d
@@ -29,6 +31,8 @@ class WithOtherDefaults(nn.BatchNorm2d):
 def test_there_and_back_keeps_the_behaviour(make, shape, fuse):
     layer, plain = with_reference(make(3))
     assert isinstance(convert_sync_batchnorm(layer, fuse=fuse), SyncBN)
+    assert isinstance(layer, type(plain)) and isinstance(layer, nn.SyncBatchNorm)
+    assert isinstance(pickle.loads(pickle.dumps(layer)), type(plain))
     assert list(layer.state_dict()) == list(plain.state_dict())
     assert_same_step(layer, plain, torch.randn(shape))
     assert type(revert_sync_batchnorm(layer)) is type(plain)
@@ -63,3 +67,8 @@ def test_a_layer_built_by_hand_reverts_with_its_options(mode):
 def test_a_simple_layer_after_a_convolution_reverts_to_the_torch_class():
     model = revert_sync_batchnorm(nn.Sequential(nn.Conv2d(3, 3, 1), SyncBN(3)))
     assert type(model[1]) is nn.BatchNorm2d
+
+
+def test_a_model_with_nothing_to_convert_is_named():
+    with pytest.warns(UserWarning, match="Sequential has no batch norm"):
+        convert_sync_batchnorm(nn.Sequential(nn.GroupNorm(1, 3)), fuse=True)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from timm.layers import BatchNormAct2d
+from timm.models.byobnet import RepVggBlock
+from timm.utils import reparameterize_model
 from torch import nn
 from torch.ao.quantization import fuse_modules
 
@@ -27,7 +29,11 @@ def freeze_by_name(model):
     model.apply(lambda layer: "BatchNorm" in type(layer).__name__ and layer.eval())
 
 
-@pytest.mark.parametrize("freeze", [freeze_by_class, freeze_by_name, timm.utils.freeze])
+def freeze_2d(model):
+    model.apply(lambda layer: isinstance(layer, nn.BatchNorm2d) and layer.eval())
+
+
+@pytest.mark.parametrize("freeze", [freeze_by_class, freeze_by_name, freeze_2d, timm.utils.freeze])
 def test_freezing(freeze):
     layers = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU(), BatchNormAct2d(3, act_layer=nn.GELU)
     model = randomise(nn.Sequential(*layers))
@@ -46,6 +52,21 @@ def test_a_layer_that_would_lose_its_activation_is_not_replaced(prepare):
     assert model[0] is layer
     model[0] = fresh = nn.BatchNorm2d(3)  # no converter's doing
     assert model[0] is fresh
+
+
+def test_a_layer_that_shares_only_a_weight_is_assigned():
+    model, new = nn.Sequential(SyncBN(3, activation="relu")), nn.BatchNorm2d(3)
+    new.weight = model[0].weight
+    model[0] = new
+    assert model[0] is new
+
+
+def test_timm_reparameterises_a_converted_model():
+    model = randomise(RepVggBlock(4, 4)).double().eval()
+    expected = model(x := torch.randn(2, 4, 5, 5, dtype=torch.float64))
+    model = reparameterize_model(nn.Sequential(convert_sync_batchnorm(model, fuse=True)))
+    assert not any(isinstance(part, SyncBN) for part in model.modules())
+    torch.testing.assert_close(model(x), expected)
 
 
 def lightning_there_and_back(model):
@@ -76,7 +97,8 @@ def test_torchs_converter_keeps_ours_and_still_converts_the_rest():
     assert layer.activation == "relu"
     for converter in nn.SyncBatchNorm, SyncBN:
         model = converter.convert_sync_batchnorm(nn.Sequential(layer, nn.BatchNorm1d(3)))
-        assert model[0] is layer and type(model[1]) is converter
+        assert model[0] is layer and isinstance(model[1], nn.SyncBatchNorm)
+        assert isinstance(model[1], SyncBN) == (converter is SyncBN)
 
 
 def test_optimiser_groups_find_it_among_torchs_norms():
@@ -105,6 +127,35 @@ def test_tools_for_torchs_layers_name_the_way_back(tool):
     with pytest.raises(TypeError, match="revert_sync_batchnorm"):
         tool(convert_sync_batchnorm(model, fuse=True))
     torch.testing.assert_close(tool(revert_sync_batchnorm(model))(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_fx_quantisation_names_the_order_of_calls():
+    quantize_fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
+    model = convert_sync_batchnorm(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()))
+    settings = torch.ao.quantization.get_default_qat_qconfig_mapping(), (torch.randn(2, 3, 3, 3),)
+    with pytest.raises(TypeError, match="Prepare the model before converting it"):
+        quantize_fx.prepare_qat_fx(model, *settings)
+    prepared = quantize_fx.prepare_qat_fx(revert_sync_batchnorm(model), *settings)
+    assert type(prepared.get_submodule("0")).__name__ == "ConvBnReLU2d"
+
+
+def _exported_for_training():
+    model, x = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)), torch.randn(2, 3, 3, 3)
+    with pytest.raises(NotImplementedError, match="revert_sync_batchnorm"):
+        torch.export.export(convert_sync_batchnorm(model), (x,))
+
+
+@pytest.mark.slow
+def test_pt2e_quantisation_gets_torchs_graph_or_the_order_of_calls(ranks):
+    def calls(model):
+        graph = torch.export.export(model, (torch.randn(2, 3, 3, 3),)).graph
+        nodes = [node for node in graph.nodes if node.op == "call_function"]
+        return [(node.target, [str(each) for each in node.args[1:]][-8:]) for node in nodes]
+
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU())
+    assert calls(model) == calls(convert_sync_batchnorm(model, fuse=True))
+    ranks(2).run(_exported_for_training)
 
 
 def _join():

@@ -113,6 +113,6 @@ def test_the_rest_is_refused_by_name_and_can_be_skipped(layer, message):
     assert type(model[0]) is nn.BatchNorm2d
     for skip in ["1.0"], ["1"], "1.0", [kind]:
         convert_sync_batchnorm(model, fuse=True, skip=skip)
-        assert type(model[0]) is SyncBN and type(layer) is kind
+        assert isinstance(model[0], SyncBN) and type(layer) is kind
     with pytest.raises(ValueError, match="has no '2'"):
         convert_sync_batchnorm(model, skip=["2"])

@@ -175,6 +175,14 @@ def test_where_sums_would_cancel(device, dtype, trap):
 
 
 @PLACES
+def test_a_tiny_gamma_with_a_scaled_loss(device, dtype):
+    model = randomise(Tail(32, 128, None))
+    x, residual, dy = inputs_for(model, (8, 13, 17), device, dtype)
+    model.bn.weight.data *= 2**-14
+    check(model, (16 * x, residual, 4096 * (dy - 1) / 64), ranks=False)
+
+
+@PLACES
 def test_an_output_that_is_used_again_and_a_checkpoint(device, dtype):
     tensors = inputs_for(Tail(8, 16), (4, 9, 9), device, dtype)
     check(Tail(8, 16, add="tensor"), tensors, reuses=True)

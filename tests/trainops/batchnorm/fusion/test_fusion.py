@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.trainops.batchnorm.reference import ACTIVATIONS, assert_same_step, with_reference
-from trainops import convert_sync_batchnorm, fused_layers, revert_sync_batchnorm
+from trainops import convert_sync_batchnorm, fused_layers, fusion_report, revert_sync_batchnorm
 
 
 class Residual(nn.Module):
@@ -40,9 +40,12 @@ class Custom(nn.Module):
 
 def unfused_activations(model, x):
     """How often a forward still runs activations of its own."""
+    model(x)  # a trace runs them on fake tensors
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         model(x)
-    names = (event.name for event in profiler.events() if event.cpu_parent is None)
+    graph = "Torch-Compiled Region"
+    events = [e for e in profiler.events() if graph in getattr(e.cpu_parent, "name", graph)]
+    names = (event.name for event in events)
     ops = {f"aten::{name}" for name in [*ACTIVATIONS, "prelu", "hardtanh"]}
     return sum(name.rstrip("_") in ops for name in names)
 
@@ -83,6 +86,7 @@ def changes_the_residual_afterwards(m, x):
         (lambda m, x: F.mish(m.branch(x) + m.bn(x)), {"branch.1": "add+mish", "bn": "residual"}),
         (lambda m, x: x + m.bn(x), {"bn": "add"}),
         (changes_the_residual_afterwards, {"bn": "add"}),
+        (lambda m, x: m.bn(x).relu() if m.training else m.bn(x), {"bn": "relu"}),
         (lambda m, x: F.relu6(F.dropout(m.bn(9 * x), 0.0) + 5 * x), {"bn": "add+relu6"}),
         (lambda m, x: F.hardswish(m.bn(x), inplace=True), {"bn": "hardswish"}),
         (lambda m, x: F.gelu(m.bn(x)), {"bn": "gelu"}),
@@ -103,7 +107,14 @@ def test_finds_and_runs_the_pattern(device, body, expected):
         plain.cpu()  # on a GPU, torch's is right only to float32
     for training in True, False:
         assert_same_step(model.train(training), plain.train(training), x)
-    assert unfused_activations(model.train(), x) == (body is changes_the_residual_afterwards)
+    left, report = unfused_activations(model.train(), x), fusion_report(model)
+    assert fused_layers(model) == expected and report.breaks == {}
+    # Only the C++ nodes wait for a residual that is computed after the layer.
+    is_late = device == "cpu" and expected == {"bn": "add+relu6"}
+    assert left == (is_late or body is changes_the_residual_afterwards)
+    assert {n: each.fused for n, each in report.layers.items() if each.fused} == (
+        {} if is_late else expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,7 +126,6 @@ def test_finds_and_runs_the_pattern(device, body, expected):
         lambda m, x: setattr(m, "features", z := m.bn(x)) or z.relu(),
         lambda m, x: F.relu(m.bn(x) + 1),
         lambda m, x: F.relu(torch.add(m.bn(x), x, alpha=2)),
-        lambda m, x: m.bn(x).relu() if m.training else m.bn(x),
     ],
 )
 def test_leaves_other_code_alone(body):
@@ -140,27 +150,32 @@ def test_leaves_other_code_alone(body):
         lambda m, x: m.branch(m.bn(x)) if m.flag else m.bn(x).relu(),
     ],
 )
-def test_stays_right_where_the_trace_does_not_hold(device, body):
+def test_modes_checkpoints_and_branches(device, body):
     model, plain = with_reference(Custom(body), device)
     convert_sync_batchnorm(model, fuse=True)
-    model.flag = plain.flag = True
     for layer in (*model.modules(), *plain.modules()):
         layer.track_running_stats = "checkpoint" not in body.__code__.co_names  # torch counts twice
-    assert_same_step(model, plain, torch.randn(3, 4, 5, 5, device=device))
+    for model.flag in False, True:
+        plain.flag = model.flag
+        assert_same_step(model, plain, torch.randn(3, 4, 5, 5, device=device))
 
 
-def test_untraceable_code_is_converted_unfused_with_a_warning():
+def test_a_branch_on_the_data_cuts_the_graph():
     untraceable = Custom(lambda m, x: m.bn(x).relu() if x.sum() > -1e9 else x)
     model, plain = with_reference(nn.Sequential(untraceable, Residual()))
-    with pytest.warns(UserWarning, match="cannot be traced: Custom"):
-        convert_sync_batchnorm(model, fuse=True)
-    assert fused_layers(model) == {"1.bn1": "relu", "1.bn2": "add+relu", "1.shortcut.1": "residual"}
+    convert_sync_batchnorm(model, fuse=True)
     assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
+    assert fused_layers(model) == {
+        "0.bn": "relu",
+        "1.bn1": "relu",
+        "1.bn2": "add+relu",
+        "1.shortcut.1": "residual",
+    }
 
 
 def test_tracing_leaves_no_mark():
     model = Custom(lambda m, x: m.seen.append(torch.rand(1)) or m.bn(x).relu())
-    model.bn.register_forward_hook(lambda *_: pytest.fail("a hook ran"))
+    model.bn.register_forward_hook(lambda *_: model.seen.append("hook"))
     state = torch.get_rng_state()
     assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "relu"}
     assert model.seen == [] and torch.equal(state, torch.get_rng_state())
@@ -199,7 +214,7 @@ def test_copies_and_pickles_stay_fused_and_revert_removes_everything():
     for other in copy.deepcopy(model), torch.load(file, weights_only=False), model:
         assert unfused_activations(copy.deepcopy(other), x) == 0
         assert_same_step(other, copy.deepcopy(plain), x)
+        assert not any(m._forward_hooks or m._forward_pre_hooks for m in other.modules())
         revert_sync_batchnorm(other)
         for ours, theirs in zip(other.modules(), plain.modules(), strict=True):
             assert type(ours) is type(theirs) and vars(ours).keys() == vars(theirs).keys()
-            assert not ours._forward_hooks and not ours._forward_pre_hooks

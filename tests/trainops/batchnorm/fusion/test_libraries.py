@@ -8,10 +8,11 @@ import timm
 import torch
 import torchvision
 from timm.models.convmixer import ConvMixer
-from torchvision.models import resnet
+from timm.models.res2net import Bottle2neck
+from torchvision.models import DenseNet, resnet
 
 from tests.trainops.batchnorm.reference import assert_same_step, with_reference
-from trainops import convert_sync_batchnorm, fused_layers
+from trainops import convert_sync_batchnorm, fused_layers, fusion_report
 
 
 def parts_of(model):
@@ -29,6 +30,11 @@ def hugging_face(name, **options):
 def monai_unet():
     nets = pytest.importorskip("monai.networks.nets")
     return nets.UNet(2, 3, 2, (4, 8, 8, 16, 16), (2, 2, 2, 2), norm="batch")
+
+
+def res2net():
+    options = {"base_width": 4, "block_args": {"scale": 4}, "num_classes": 5}
+    return timm.models.ResNet(Bottle2neck, (1, 1, 1, 1), channels=(16, 16, 32, 32), **options)
 
 
 def yolo():
@@ -52,6 +58,8 @@ MODELS = {
     ),
     "timm_efficientnet": (lambda: timm.create_model("test_efficientnet"), {"silu": 9, "conv": 3}),
     "timm_regnet": (lambda: timm.create_model("regnetx_002"), {"relu": 40, "add": 13}),
+    "densenet": (lambda: DenseNet(8, (2, 2), 8, num_classes=5), {"relu": 11, "max_pool": 1}),
+    "res2net": (res2net, {"relu": 21, "add": 4}),
     "convmixer": (lambda: ConvMixer(8, 2, num_classes=5), {"gelu": 5, "bn": 5, "add": 2}),
     "hf_resnet": (
         lambda: hugging_face("ResNet", embedding_size=8, hidden_sizes=[32, 64], depths=[1, 2]),
@@ -73,7 +81,8 @@ def test_library_models(device, name):
     if name == "mobilenet_v3":
         plain.cpu()  # on a GPU, torch's hardswish is right only to float32
     assert_same_step(model, plain, x := torch.randn(4, 3, 48, 48, device=device))
-    with torch.autograd.graph.save_on_cpu():  # under such hooks, every forward runs as it is
-        assert_same_step(model, plain, x[:2])
+    assert [name for name in fusion_report(model).breaks if name] == []
+    with torch.autograd.graph.save_on_cpu():
+        assert_same_step(model, plain, x)
     found = parts_of(convert_sync_batchnorm(model, fuse=True))
     assert {part: found[part] for part in expected} == expected

@@ -142,11 +142,11 @@ def pooled_and_kept(m, x):
         (lambda m, x: F.max_pool2d(m.bn(x).relu(), 2, return_indices=True)[0], "relu"),
         (lambda m, x: halve(F.silu(m.bn(x))), "silu"),
         (lambda m, x: halve(F.relu(m.bn(x) + x)), "add+relu"),
-        (lambda m, x: halve(m.bn(m.bn(x).relu().sin()).relu()), "relu"),
+        (lambda m, x: halve(m.bn(m.bn(x).relu().sin()).relu()), "relu+max_pool"),
         (lambda m, x: checkpoint(halve, m.bn(x).relu(), use_reentrant=True), "relu"),
         (pooled_and_kept, "relu"),
         (lambda m, x: m.seen.append(y := m.bn(x).relu()) or halve(y), "relu"),
-        # Other branches than the traced one.
+        # Each of these has another branch.
         (lambda m, x: pooled_and_kept(m, x) if m.flag else halve(m.bn(x).relu()), "relu+max_pool"),
         (lambda m, x: (m.bn(x).relu() + x) if m.flag else halve(m.bn(x).relu()), "relu+max_pool"),
         (lambda m, x: m.bn(x).relu() if m.flag else halve(m.bn(x).relu()), "relu+max_pool"),

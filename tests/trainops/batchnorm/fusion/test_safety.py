@@ -1,7 +1,8 @@
-"""Whatever a model's code does, fused it computes what it did unfused, or raises."""
+"""Whatever a model's code does, fused it computes what it did unfused."""
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -20,11 +21,9 @@ from tests.trainops.batchnorm.reference import (
     randomise,
     with_reference,
 )
-from trainops import convert_sync_batchnorm, fused_layers
+from trainops import convert_sync_batchnorm, fused_layers, fusion_report
 
 from .test_fusion import Custom
-
-REFUSALS = ("had put off reading", "custom autograd function")
 
 
 class Doubled(torch.autograd.Function):
@@ -44,6 +43,21 @@ def _add_in_place(z, other):
 
 def _keeps(block, z):
     block.kept = z
+    return z
+
+
+def _counts(block, z):
+    block.calls += 1
+    return z / block.calls
+
+
+def _moves_a_weight(block, z):
+    block.shortcut[0].weight.data.mul_(0.9)
+    return z
+
+
+def _clamps_the_input(block, z, x, h):
+    h.data.clamp_(-0.5, 0.5)
     return z
 
 
@@ -71,12 +85,17 @@ OTHER = [
     lambda m, z, x, h: z + h,
     lambda m, z, x, h: x * 1,
     lambda m, z, x, h: (r := x * 2, z + r, r.view(-1).neg_())[1],
+    lambda m, z, x, h: _counts(m, z),
+    lambda m, z, x, h: _moves_a_weight(m, z),
+    _clamps_the_input,
+    lambda m, z, x, h: F.leaky_relu(z + x).mul_(2),
+    lambda m, z, x, h: z if z.sum() < 1e9 else x,
 ]
 ACTIVATIONS = [nn.ReLU(True), nn.ReLU6(), nn.SiLU(), nn.GELU(), nn.PReLU(8), nn.Identity()]
 
 
 class RandomBlock(nn.Module):
-    """Traced with its first plan, and run with its second."""
+    """Takes `steps` in its first call, and `later` in the next."""
 
     def __init__(self, rng):
         super().__init__()
@@ -92,7 +111,7 @@ class RandomBlock(nn.Module):
         if rng.random() < 0.6:
             self.later.insert(rng.randint(0, len(self.steps)), rng.choice(OTHER))
         self.steps = self.later if rng.random() < 0.2 else self.steps
-        self.kept = None
+        self.kept, self.calls = None, 0
 
     def forward(self, x):
         z = self.bn(h := self.first(self.conv(x)))
@@ -101,12 +120,34 @@ class RandomBlock(nn.Module):
         return self.act(z).sin() + x
 
 
-def step_of(model, wrapped, x, upstream):
+def _penalty(loss, leaves):
+    (dx,) = torch.autograd.grad(loss, leaves[0], create_graph=True)
+    dx.square().sum().backward()
+
+
+def _by_grad(loss, leaves):
+    found = torch.autograd.grad(loss, leaves, allow_unused=True)
+    for leaf, gradient in zip(leaves, found, strict=True):
+        leaf.grad = gradient
+
+
+BACKWARDS = [
+    lambda loss, leaves: loss.backward(),
+    lambda loss, leaves: loss.backward(inputs=leaves[1::2]),
+    _by_grad,
+    _penalty,
+]
+
+
+def step_of(model, wrapped, x, upstream, backward=BACKWARDS[0]):
+    model.zero_grad()
     x = x.clone().requires_grad_()
-    (wrapped(x) * upstream).sum().backward()
-    kept = [b.kept.detach() * 1 for b in model if b.kept is not None]
+    y = wrapped(x)
+    backward((y * upstream).sum(), [x, *(p for p in model.parameters() if p.requires_grad)])
+    effects = [(b.calls, None if b.kept is None else b.kept.detach()) for b in model]
     gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
-    return {"dx": x.grad, "kept": kept}, gradients, dict(model.named_buffers())
+    seen = {"y": y, "dx": x.grad, "effects": effects}
+    return seen, gradients, copy.deepcopy(model.state_dict())
 
 
 def random_models(seed, device):
@@ -114,9 +155,13 @@ def random_models(seed, device):
     torch.manual_seed(seed)
     model, plain = with_reference(nn.Sequential(RandomBlock(rng), RandomBlock(rng)), device)
     convert_sync_batchnorm(model, fuse=True, fold="always")
-    for block in *model, *plain:
-        block.steps = block.later
     return model, plain, torch.randn(2, 4, 8, 3, 3, dtype=torch.float64).to(device)
+
+
+def take_later_steps(*models):
+    for model in models:
+        for block in model:
+            block.steps = block.later
 
 
 def add_hooks(model, rng):
@@ -127,30 +172,31 @@ def add_hooks(model, rng):
 
 @pytest.mark.slow
 def test_random_models(device):
-    refused = 0
-    for seed in range(100):
+    compared = fused = 0
+    for seed in range(48):
         model, plain, (x, upstream) = random_models(seed, device)
-        add_hooks(model, random.Random(seed)) if seed % 3 == 0 else None
-        try:
-            expected = step_of(plain, plain, x, upstream)
-        except RuntimeError:  # torch itself refuses some changes in place
-            continue
-        try:
-            actual = step_of(model, model, x, upstream)
-        except RuntimeError as error:
-            assert any(refusal in str(error) for refusal in REFUSALS), seed
-            refused += 1
-            continue
-        torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8, msg=f"seed {seed}")
-    assert 0 < refused < 15
+        for backward in random.Random(seed).sample(BACKWARDS, 2):
+            if backward is _penalty and any(_clamps_the_input in block.steps for block in model):
+                continue  # torch's second derivative is then that of no function
+            try:
+                expected = step_of(plain, plain, x, upstream, backward)
+            except RuntimeError:  # torch itself refuses some changes in place
+                break
+            actual = step_of(model, model, x, upstream, backward)
+            note = partial("seed {}: {}".format, seed)
+            torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8, msg=note)
+            compared += 1
+            fused += any(layer.fused for layer in fusion_report(model).layers.values())
+            take_later_steps(model, plain)
+            add_hooks(model, random.Random(seed)) if seed % 3 == 0 else None
+    assert compared > 70 and fused > 0.9 * compared
 
 
 def _ranks_that_differ(device):
     rank, compared = dist.get_rank(), 0
-    for seed in range(200, 240 if device == "cpu" else 216):  # ranks that share a GPU are slow
+    for seed in range(200, 216):
         model, plain, (x, upstream) = random_models(seed, device)
-        if any(step in (OTHER[4], OTHER[12], OTHER[13]) for block in model for step in block.later):
-            continue  # an error on one rank alone would leave the other waiting
+        take_later_steps(model, plain)
         try:
             own, gradients, buffers = step_of(plain, plain, x, upstream)
         except RuntimeError:
@@ -164,7 +210,7 @@ def _ranks_that_differ(device):
         fresh = copy.deepcopy(model.state_dict())
         for _ in range(2):  # the second step has a bucket for each parameter
             model.load_state_dict(fresh)
-            model.zero_grad()
+            model[0].calls = model[1].calls = 0
             actual = step_of(model, wrapped, x.chunk(2)[rank], 2 * upstream.chunk(2)[rank])
         actual = actual[0]["dx"] / 2, *actual[1:]
         expected = own["dx"].chunk(2)[rank], gradients, buffers
@@ -205,18 +251,14 @@ def changes_the_input(m, x):
 
 
 @pytest.mark.parametrize("curve", [F.relu, F.leaky_relu])
-@pytest.mark.parametrize("is_traced", [True, False])
-def test_an_input_that_changes_in_place(device, is_traced, curve):
+def test_an_input_that_changes_in_place(device, curve):
     model, plain = with_reference(Custom(changes_the_input), device)
-    model.flag, model.curve, plain.curve = is_traced, curve, curve
+    model.curve = plain.curve = curve
     convert_sync_batchnorm(model, fuse=True)
-    model.flag = plain.flag = True
     x = torch.randn(3, 4, 5, 5, dtype=torch.float64, device=device)
-    if is_traced or (x.is_cuda and curve is F.relu):  # which the kernels make at the layer's call
+    for model.flag in False, True:
+        plain.flag = model.flag
         torch.testing.assert_close(model(x), plain(x))
-    else:
-        with pytest.raises(RuntimeError, match="'bn' of Custom had put off reading its inputs"):
-            model(x)
     torch.compiler.reset()
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend=fusing_backend([]))
@@ -234,10 +276,12 @@ def test_an_input_that_changes_in_place(device, is_traced, curve):
     ],
     ids=["twice", "another first", "after a sum", "in place", "without a gradient"],
 )
-def test_what_follows_is_not_what_conversion_saw(device, instead):
+def test_what_follows_the_layer_is_replaced(device, instead):
     model, plain = with_reference(Custom(lambda m, x: m.curve(m.bn(x))), device)
     model.curve = F.silu
     assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "silu"}
+    model.curve = plain.curve = F.silu
+    assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
     model.curve = plain.curve = instead
     assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
 
@@ -255,9 +299,41 @@ def test_a_residual_that_changes_in_place(device):
     model.flag = plain.flag = False
     assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "add+relu"}
     assert_same_step(model, plain, x := torch.randn(3, 4, 5, 5))
-    model.flag = True
-    with pytest.raises(RuntimeError, match="had put off reading its inputs"):
-        model(x.to(model.bn.weight))
+    model.flag = plain.flag = True
+    assert_same_step(model, plain, x)
+
+
+@pytest.mark.parametrize("curve", [F.leaky_relu, F.relu6, F.silu, F.elu])
+def test_an_output_that_changes_in_place(device, curve):
+    model, plain = with_reference(Custom(lambda m, x: curve(m.bn(x) + x)), device)
+    convert_sync_batchnorm(model, fuse=True)
+    plain.register_forward_hook(lambda _, __, y: y.neg_())
+    assert_same_step(model, plain, torch.randn(3, 4, 5, 5), lambda x: model(x).neg_())
+    assert fusion_report(model).layers["bn"].fused.startswith("add+")
+
+
+def binarised(m, x):
+    conv, bn = m.branch
+    real, conv.weight.data = conv.weight.data, conv.weight.data.sign()
+    h = conv(x)
+    conv.weight.data = real
+    return bn(h).relu()
+
+
+def with_momentum(m, x):
+    m.slope.data = m.slope.data * 0.5 + m.bn.weight.data[:1]
+    m.seen.append(len(m.seen))
+    return m.bn(x).relu() * m.slope * len(m.seen)
+
+
+@pytest.mark.parametrize("body", [binarised, with_momentum])
+def test_side_effects_happen_once_a_call_and_at_no_other_time(device, body):
+    model, plain = with_reference(Custom(body), device)
+    fused_layers(convert_sync_batchnorm(model, fuse=True, fold="always"))
+    for _ in range(3):
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+        assert model.seen == plain.seen
+        assert_same_step(model, plain, torch.randn(3, 4, 5, 5))
 
 
 def chain():

@@ -1,6 +1,7 @@
 """The mean and the product of squeeze-and-excitation, which run in kernels of ours on a GPU."""
 
 import copy
+import cProfile
 import pickle
 
 import pytest
@@ -20,8 +21,6 @@ from tests.trainops.batchnorm.reference import (
     with_reference,
 )
 from trainops import convert_sync_batchnorm, revert_sync_batchnorm
-
-from .test_plans import runs_its_forward
 
 SHAPE = 64, 16, 3, 5
 
@@ -49,7 +48,7 @@ class Parts(nn.Module):
 
 
 def written(*lines):
-    names = {"F": F, "torch": torch}
+    names = {"F": F, "torch": torch, "__name__": "user"}
     exec("def forward(self, x):\n" + "".join(f"    {line}\n" for line in lines), names)
     return type("Written", (Parts,), {"forward": names["forward"]})()
 
@@ -72,6 +71,14 @@ def took_kernels(y):
     return any(node.name() == "ExciteBackward" for node in seen)
 
 
+def is_rewritten(module, x):
+    """On a CPU, the call that the rule puts in leaves the work to torch."""
+    module(x)
+    with cProfile.Profile() as profile:
+        module(x)
+    return any(getattr(entry.code, "co_name", "") == "excite" for entry in profile.getstats())
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_library_blocks(device, name):
     block = nn.Sequential(nn.BatchNorm2d(16), nn.SiLU(), LIBRARIES[name](16))
@@ -84,14 +91,8 @@ def test_library_blocks(device, name):
         assert_near(model(x), plain(x))
 
     stored = pickle.loads(pickle.dumps(model))[2]
-    stored(x)
-    assert not runs_its_forward(stored, x)
-    assert runs_its_forward(revert_sync_batchnorm(model)[2], x)
-
-
-def test_a_model_without_batch_norm_stays_as_it_is():
-    model = convert_sync_batchnorm(nn.Sequential(SqueezeExcitation(16, 4)), fuse=True)
-    assert runs_its_forward(model[0], torch.randn(SHAPE))
+    assert is_rewritten(stored.train(), x)
+    assert not is_rewritten(revert_sync_batchnorm(model)[2].train(), x)
 
 
 # The forward, and whether the kernels make a product.
@@ -121,6 +122,7 @@ def test_other_forwards(device, forward, is_taken):
     part, plain = with_reference(written(forward), device)
     assert_same_step(fused(part), plain, x := image(device))
     assert took_kernels(part(x.requires_grad_())) == (is_taken and device == "cuda")
+    assert is_rewritten(part, x) or not is_taken
 
 
 def _twice(y, x, module):

@@ -23,6 +23,7 @@ from tests.trainops.batchnorm.reference import (
     with_reference,
 )
 from trainops import SyncBN, convert_sync_batchnorm
+from trainops.batchnorm.stages._activations import RELU, SILU
 
 
 @pytest.fixture(autouse=True)
@@ -42,13 +43,14 @@ def fused_with_reference(device, group=None):
 def test_opcheck(device, layout, extras, silu):
     x, residual = (lay_out(t, layout) for t in torch.randn(2, 3, 4, 2, 2, device=device))
     weight, bias = (torch.randn(4, device=device) for _ in range(2))
-    tensors = (x, residual, weight, bias) if extras else (x, None, None, None)
-    options = (1e-5, silu, 0.0, None)
-    y, moments = torch.ops.trainops.batch_norm(*tensors, *options)
-    backward = (y, *tensors[:2], moments, *tensors[2:], *options, True)
-    torch.library.opcheck(torch.ops.trainops.batch_norm_backward, backward)
-    leaves = [t if t is None else t.detach().requires_grad_() for t in tensors]
-    torch.library.opcheck(torch.ops.trainops.batch_norm, (*leaves, *options))
+    residual, weight, bias = (residual, weight, bias) if extras else (None, None, None)
+    operands = x, None, residual, None, None, weight, bias, 1e-5, *(SILU if silu else RELU), None
+    ops, checks = torch.ops._trainops_passes, ("test_schema", "test_faketensor")
+    y, moments, *kept = ops.forward(*(forward := (None, None, ["", "", ""], *operands)))
+    torch.library.opcheck(ops.forward, forward, test_utils=checks)
+    torch.library.opcheck(
+        ops.backward, (y, moments, kept, None, True, *operands), test_utils=checks
+    )
 
 
 @pytest.mark.slow
@@ -60,7 +62,7 @@ def test_compiled_model_equals_plain_torch(device):
     with torch.profiler.profile(record_shapes=True) as profiler:
         compiled(torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64).requires_grad_())
     calls = [event for event in profiler.events() if event.name == "_trainops_passes::forward"]
-    assert sum(bool(call.input_shapes[1]) for call in calls) == 2  # those with a residual
+    assert sum(bool(call.input_shapes[5]) for call in calls) == 2  # those with a residual
     assert sum(event.name.endswith("::is_first_run") for event in profiler.events()) == 1
 
 
@@ -113,7 +115,7 @@ def test_export(device, training):
     x = torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64)
     batch = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model.train(training), (x,), dynamic_shapes=(batch,))
-    assert ("trainops" in program.graph_module.code) == training
+    assert "trainops" not in program.graph_module.code
     torch.export.save(program, file := io.BytesIO())
     program = torch.export.load(io.BytesIO(file.getvalue()))
     assert_same_step(program.module(), plain.train(training), torch.cat([x, 2 * x]))

@@ -1,9 +1,8 @@
-"""A straight forward runs from a list of its calls, and must still do all that it says."""
+"""A graph holds only while all that its forward read stays as it was."""
 
 import copy
 import gc
 import random
-import sys
 import weakref
 
 import pytest
@@ -15,9 +14,9 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 from tests.trainops.batchnorm.reference import assert_same_step, fusing_backend, with_reference
-from trainops import convert_sync_batchnorm, fused_layers
+from trainops import convert_sync_batchnorm, fused_layers, fusion_report
 
-from .test_safety import REFUSALS, Doubled
+from .test_safety import Doubled
 
 
 def negate(x):
@@ -40,19 +39,13 @@ class Parts(nn.Module):
 def block_of(*lines):
     """A class of its own, whose forward has these lines."""
     names = {"F": F, "torch": torch, "negate": negate, "Doubled": Doubled, "curve": F.silu}
+    names["__name__"] = "user"
     exec("def forward(self, x):\n" + "".join(f"    {line}\n" for line in lines), names)
     return type("Block", (Parts,), {"forward": names["forward"]})()
 
 
-def runs_its_forward(module, x):
-    """With the forward's own globals, that is, and not stand-ins."""
-    codes, forward = set(), type(module).forward
-    sys.setprofile(lambda frame, *_: codes.add((frame.f_code, id(frame.f_globals))))
-    try:
-        module(x)
-    finally:
-        sys.setprofile(None)
-    return (forward.__code__, id(forward.__globals__)) in codes
+def ran_fused(model):
+    return {name: each.fused for name, each in fusion_report(model).layers.items() if each.fused}
 
 
 def image(device="cpu"):
@@ -116,6 +109,11 @@ CHANGES = [
     lambda b: setattr(type(b), "scale", lambda self, z, gain: z + gain),
     _swap_order,
     _patch_class,
+    lambda b: setattr(b.bn, "eps", 0.3),
+    lambda b: setattr(b.bn, "momentum", 0.7),
+    lambda b: b.bn.requires_grad_(False),
+    lambda b: b.prelu.register_full_backward_pre_hook(lambda _, dy: (dy[0] * 2,)),
+    lambda b: b.conv.register_full_backward_hook(lambda _, dx, __: (dx[0] * 2,)),
 ]
 
 
@@ -141,29 +139,20 @@ def torch_takes(plain, x):
 
 @pytest.mark.slow
 def test_random_blocks_that_change_between_steps(device):
-    planned = refused = 0
-    for seed in range(3 * len(CHANGES)):
+    fused = 0
+    for seed, first in enumerate(CHANGES):
         model, plain, rng = random_blocks(seed, device)
         x = image(device)
-        planned += not runs_its_forward(copy_that_has_run(model, x), x)
-        for change in None, CHANGES[seed % len(CHANGES)], rng.choice(CHANGES):
+        for change in None, first, rng.choice(CHANGES):
             change and (change(model), change(plain))
             if not torch_takes(plain, x):
                 break
-            try:
-                assert_same_step(model, plain, x)
-            except RuntimeError as error:
-                assert any(refusal in str(error) for refusal in REFUSALS), seed
-                refused += 1
-                break
-    assert planned > 25 and refused < 4
+            assert_same_step(model, plain, x)
+            fused += bool(ran_fused(model))
+    assert fused > 2 * len(CHANGES)
 
 
-def copy_that_has_run(model, x):
-    (model := copy.deepcopy(model))(x)
-    return model
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_change_is_noticed(change):
     lines = (
@@ -174,19 +163,20 @@ def test_each_change_is_noticed(change):
         "return curve(z)",
     )
     (model, _), plain, x = with_reference(block_of(*lines)), block_of(*lines).double(), image()
-    assert not runs_its_forward(convert_sync_batchnorm(model, fuse=True), x)
+    convert_sync_batchnorm(model, fuse=True)(x.clone().requires_grad_())
+    assert ran_fused(model) == {"bn": "add+relu", "shortcut.1": "prelu"}
     plain.load_state_dict(model.state_dict())
     change(model), change(plain)
     assert_same_step(model, plain, x)
 
 
-def test_a_second_use_on_a_branch_that_conversion_did_not_see(device):
+def test_a_second_use_on_another_branch(device):
     lines = "z = self.bn(x)", "y = curve(z)", "if self.flag: y = y + z", "return y"
     model, plain = with_reference(block_of(*lines), device)
     assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "silu"}
     model.flag = plain.flag = True
     assert_same_step(model, plain, image(device))
-    assert not runs_its_forward(model, image(device))
+    assert ran_fused(model) == {}
 
 
 def _ranks_that_differ(device):
@@ -217,7 +207,7 @@ def _ranks_that_differ(device):
 
 
 @pytest.mark.slow
-def test_two_ranks_of_which_one_has_a_plan(ranks_on_device, device):
+def test_two_ranks_of_which_one_fuses(ranks_on_device, device):
     for compared, total in ranks_on_device(2).run(_ranks_that_differ, device):
         assert compared > 10 and total == 2
 
@@ -234,15 +224,20 @@ def test_two_ranks_of_which_one_has_a_plan(ranks_on_device, device):
         "z = Doubled.apply(z)",
         "z = z * x.dim()",
         "z = torch.cat([z, x])",
-        "with torch.no_grad(): z = z * 2",
+        "with torch.no_grad(): y = z * 2\n    z = z + y",
         "try: z = z / 2\n    except TypeError: pass",
+        "z = z * (3 if torch.compiler.is_compiling() else 2)",
+        "z = z * __import__('random').Random(self.calls).random(); self.calls += 1",
+        "z = z * float(z.detach().mean())",
+        "z = z * torch.rand(())",
     ],
 )
-def test_code_that_a_list_could_misread_runs_as_it_is(line):
+def test_python_around_the_layer_runs_as_written(line):
     model, plain = with_reference(block_of("z = self.act(self.bn(x))", line, "return z"))
-    assert fused_layers(convert_sync_batchnorm(model, fuse=True)) == {"bn": "relu"}
-    assert runs_its_forward(model, image()) and runs_its_forward(plain, image())
-    assert model.calls == plain.calls
+    convert_sync_batchnorm(model, fuse=True)
+    for _ in range(2):
+        assert_same_step(model, plain, image())
+    assert model.calls == plain.calls and ran_fused(model) == {"bn": "relu"}
 
 
 class Meddler(nn.Module):
@@ -255,35 +250,41 @@ class Meddler(nn.Module):
 def test_a_part_that_changes_its_block_during_the_call():
     model = block_of("z = self.extra(self.act(self.bn(x)))", "return z * 2 if self.flag else z")
     model.extra = Meddler()
-    model.extra.victims = []
-    convert_sync_batchnorm(model.double(), fuse=True).extra.victims.append(model)
-    with pytest.raises(RuntimeError, match="while the block was running"):
-        model(image())
+    model.extra.victims = [model]
+    model, plain = with_reference(model)
+    assert_same_step(convert_sync_batchnorm(model, fuse=True), plain, image())
+    assert model.flag
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_global_hooks_and_modes_see_every_call():
     class Mode(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            return function(*args, **(kwargs or {}))
+            y = function(*args, **(kwargs or {}))
+            return y + 1 if function is F.relu else y
 
-    model = convert_sync_batchnorm(block_of("return F.relu(self.bn(x))").double(), fuse=True)
+    model, plain = with_reference(block_of("return F.relu(self.bn(x))"))
+    convert_sync_batchnorm(model, fuse=True)
     hooks, x = nn.modules.module, image()
     for make in (
         Mode,
-        lambda: hooks.register_module_forward_hook(lambda *_: None),
-        lambda: hooks.register_module_full_backward_pre_hook(lambda *_: None),
+        lambda: hooks.register_module_forward_hook(lambda _, __, y: y + 1),
+        lambda: hooks.register_module_full_backward_pre_hook(lambda _, dy: (dy[0] * 2,)),
     ):
-        assert not runs_its_forward(model, x)
+        assert_same_step(model, plain, x)
+        assert ran_fused(model) == {"bn": "relu"}
         with make():
-            assert runs_its_forward(model, x)
+            assert_same_step(model, plain, x)
 
 
-def test_a_hook_that_is_removed_leaves_no_mark():
+def test_a_hook_that_comes_and_goes():
     model, x = convert_sync_batchnorm(BasicBlock(4, 4).double(), fuse=True), image()
-    for _ in range(10):
-        with model.relu.register_forward_hook(lambda *_: None):
-            assert runs_its_forward(model, x)
-        assert not runs_its_forward(model, x)
+    for _ in range(3):
+        seen = []
+        with model.bn1.register_forward_hook(lambda _, __, y, seen=seen: seen.append(y * 1)):
+            model(x)
+        model(x)
+        assert len(seen) == 1 and seen[0].min() < 0 and ran_fused(model)["bn1"] == "relu"
 
 
 def test_a_replica_runs_its_own_parts():
@@ -294,23 +295,12 @@ def test_a_replica_runs_its_own_parts():
     torch.testing.assert_close(replica(x), plain(x))
 
 
-def test_a_plan_keeps_neither_the_model_nor_its_tensors_alive():
-    seen = []
-    model = block_of("z = self.act(self.bn(self.conv(x)))", "z = z * 2", "return curve(z)")
-    convert_sync_batchnorm(model.double(), fuse=True)
-    type(model).forward.__globals__["curve"] = lambda z: (
-        seen.append(sum(type(o) is torch.Tensor and o.shape == z.shape for o in gc.get_objects()))
-        or z
-    )
-    x = torch.randn(2, 4, 7, 11, dtype=torch.float64)
-    with torch.no_grad():
-        assert not runs_its_forward(model, x) and seen == [2]
-    gc.collect(), gc.disable()
-    try:
-        weight, model = weakref.ref(model.conv.weight), None
-        assert weight() is None
-    finally:
-        gc.enable()
+def test_a_graph_does_not_keep_the_model_alive():
+    model = convert_sync_batchnorm(BasicBlock(4, 4).double(), fuse=True)
+    model(image()).sum().backward()
+    weight, model = weakref.ref(model.conv1.weight), None
+    gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.slow

@@ -1,18 +1,27 @@
-"""Other libraries take SyncBN for torch's SyncBatchNorm. This mends the places where it is not."""
+"""Every change that trainops makes to torch. docs/syncbn.md lists them, and none is made at import.
 
+Other libraries take SyncBN for torch's SyncBatchNorm. Most of these mend where it is not.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.algorithms.join import Join
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ...runtime import _torch_private as private
-from .._converted import SyncBNAct, SyncBNSubclass
-from .._layer import SyncBN
-from ._convert import convert_sync_batchnorm
-from ._plain import PlainBatchNorm
+from ..runtime import _torch_private as private
+from ._converted import SyncBNAct, SyncBNSubclass
+from ._layer import SyncBN
+from .conversion._convert import convert_sync_batchnorm
+from .conversion._plain import PlainBatchNorm
+from .fusion import _tracer
+from .fusion._backend import fuse_for_inductor
+from .fusion._traced import batch_norm
+from .paths._nccl import close_exchanges
 
 _TORCH_FORWARDS = (private.BatchNorm.forward, nn.SyncBatchNorm.forward)
 _WHY_JOIN_THROWS = (
@@ -21,12 +30,46 @@ _WHY_JOIN_THROWS = (
 )
 
 
+@functools.cache
 def install() -> None:
+    """When the first layer is built or loaded."""
     _spare_from_torch_converter()
     register_module_module_registration_hook(_check_replacement)
     _end_uneven_loops()
     private.let_ddp_take_on_cpu(SyncBN)
-    private.answer_fuse_modules(SyncBN, _refuse_fuse_modules)
+    private.before_group_ends(close_exchanges, ["shutdown", "abort"])
+    torch.compiler.allow_in_graph(batch_norm)
+
+
+@functools.cache
+def install_for(kind: type[SyncBN]) -> None:
+    """When the first layer of a class is, for the tables that go by the exact class."""
+    install()
+    private.answer_fuse_modules(kind, _refuse_fuse_modules)
+
+
+@functools.cache
+def route_fused_calls() -> None:
+    """When the first fused model is. The call finds its module anew, so copies need no care."""
+    _tracer.hide_from_compilers()
+    private.override_calls(_tracer.call_override)
+
+
+def add_inductor_pass() -> None:
+    """Whenever the user's compiler meets a fused layer, since they may have set their own since."""
+    private.add_pre_grad_pass(fuse_for_inductor, _tracer.__file__)
+
+
+@functools.cache
+def upgrade_stored_modules(upgrade: Callable[[nn.Module], None]) -> None:
+    """When a pickle holds the hooks of 0.1.0. Their modules get their state only afterwards."""
+    set_state = nn.Module.__setstate__
+
+    def upgrading(module: nn.Module, state: dict[str, Any]) -> None:
+        set_state(module, state)
+        upgrade(module)
+
+    nn.Module.__setstate__ = upgrading  # type: ignore[method-assign,assignment]
 
 
 def _spare_from_torch_converter() -> None:
@@ -70,12 +113,15 @@ def _would_lose_something(old: nn.Module, new: nn.Module) -> bool:
 
 
 def _shares_tensors(old: nn.Module, new: nn.Module) -> bool:
-    pairs = [(getattr(old, key), getattr(new, key, None)) for key in ("weight", "running_mean")]
-    return any(
+    """The statistics, if it has any. A layer that shares only a weight is the user's own."""
+    names = ("weight", "bias") if old.running_mean is None else ("running_mean", "running_var")
+    pairs = [(getattr(old, key), getattr(new, key, None)) for key in names]
+    shared = [
         own is theirs or (type(theirs) is Tensor and 0 != theirs.data_ptr() == own.data_ptr())
         for own, theirs in pairs
         if own is not None
-    )
+    ]
+    return bool(shared) and all(shared)
 
 
 def _end_uneven_loops() -> None:

@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from ..stages import _activations as curves
-from ..stages._activations import RELU, RELU6, SILU, Activation
-from ..stages._pool import Pool
+from ...stages import _activations as curves
+from ...stages._activations import RELU, RELU6, SILU, Activation
+from ...stages._pool import Pool
 
 ADDS = {operator.add, torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__}
 ADDS_IN_PLACE = {operator.iadd, Tensor.add_, Tensor.__iadd__}
-RESIDUAL = "residual"  # marks a layer whose output is added inside another's kernel
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 _HARDSWISH, _MISH = Activation(curves.HARDSWISH), Activation(curves.MISH)
 _GELUS = {"none": Activation(curves.GELU), "tanh": Activation(curves.GELU_TANH)}
@@ -58,20 +57,6 @@ _FUNCTIONS: dict[Any, Callable[..., tuple[Activation | None, bool]]] = {
     F.elu: lambda alpha=1.0, inplace=False: (_elu(alpha), inplace),
     F.mish: lambda inplace=False: (_MISH, inplace),
 }
-_MODULES: dict[Any, Callable[[Any], Activation | None]] = {
-    nn.ReLU: lambda _: RELU,
-    nn.ReLU6: lambda m: _clamp(m.min_val, m.max_val),
-    nn.LeakyReLU: lambda m: _leaky(m.negative_slope),
-    nn.PReLU: lambda m: _prelu(m.weight),
-    nn.SiLU: lambda _: SILU,
-    nn.Hardswish: lambda _: _HARDSWISH,
-    nn.GELU: lambda m: _GELUS.get(m.approximate),
-    nn.ELU: lambda m: _elu(m.alpha),
-    nn.Mish: lambda _: _MISH,
-    "timm.layers.activations.GELU": lambda _: _GELUS["none"],
-    "timm.layers.activations.GELUTanh": lambda _: _GELUS["tanh"],
-    "timm.layers.activations.PReLU": lambda m: _prelu(m.weight),
-}
 
 
 def function_of(node: fx.Node) -> Any:
@@ -91,12 +76,6 @@ def as_activation(
     return None if activation is None else (activation, in_place)
 
 
-def module_as_activation(module: nn.Module) -> Activation | None:
-    kind = type(module)
-    parse = _MODULES.get(kind) or _MODULES.get(f"{kind.__module__}.{kind.__name__}")
-    return parse(module) if parse else None
-
-
 def is_identity(function: Any, options: Sequence[Any], named: Any) -> bool:
     """A dropout of zero or in eval mode, which returns its input itself."""
     if function in _DROPOUTS:
@@ -104,8 +83,6 @@ def is_identity(function: Any, options: Sequence[Any], named: Any) -> bool:
         return given.get("training") is False or (
             isinstance(given.get("p"), int | float) and given["p"] == 0
         )
-    if getattr(function, "__module__", "") == "torchvision.ops.stochastic_depth":
-        return len(options) == 3 and (options[0] == 0 or options[2] is False)
     return False
 
 

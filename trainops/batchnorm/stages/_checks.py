@@ -1,28 +1,14 @@
-"""What the stages need to know about a layer, and the checks on what users pass."""
-
-from typing import Any, NamedTuple
+"""The checks on what users pass."""
 
 import torch
 from torch import Tensor
 
 from ...runtime import _torch_private as private
-from ._activations import Activation
-
-
-class Settings(NamedTuple):
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-    activation: Activation
-
-    def flat(self) -> tuple[Any, ...]:
-        """The last arguments of every stage."""
-        return self.weight, self.bias, self.eps, *self.activation
 
 
 def is_untraced(x: Tensor) -> bool:
     """Whether x has real memory and no tracer is watching, so that the kernels may take it."""
-    return not torch.compiler.is_compiling() and type(x) is Tensor and not private.is_transformed()
+    return type(x) is Tensor and not private.is_transformed()
 
 
 def check_input(x: Tensor, channels: int) -> None:

@@ -1,0 +1,92 @@
+"""What fusion made of a model."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+from ..paths._call import UNTRACED
+from ..paths._sites import SITES, Site
+from ._preview import preview
+from ._tracer import TRACER
+
+_RAN_APART = {
+    "conv": "the convolution is folded only in training, in half precision and channels-last, "
+    "where that is faster",
+}
+_NEEDS_KERNELS = "the kernels take {} only in training on a GPU, with NCCL or no group"
+
+
+class LayerReport(NamedTuple):
+    fused: str  # what ran in its kernels, as in "add+relu"
+    reason: str  # why no more did, with the user's line where there is one
+
+
+@dataclass(frozen=True)
+class FusionReport:
+    """`layers` tells of each layer's last call, and `breaks` why a forward is not one graph."""
+
+    layers: dict[str, LayerReport]
+    breaks: dict[str, str]
+
+    def __str__(self) -> str:
+        count = sum(bool(layer.fused) for layer in self.layers.values())
+        width = max(map(len, [*self.layers, *self.breaks, "the model"]))
+        lines = [f"{count} of {len(self.layers)} layers ran fused."]
+        for name, (fused, reason) in self.layers.items():
+            text = "; ".join(filter(None, [fused or "unfused", reason]))
+            lines.append(f"  {name or 'the model':{width}}  {text}")
+        if self.breaks:
+            lines.append("These are not one graph, so their parts are traced one by one:")
+        lines += [f"  {name or 'the model':{width}}  {why}" for name, why in self.breaks.items()]
+        return "\n".join(lines)
+
+
+def fusion_report(model: nn.Module) -> FusionReport:
+    """What ran fused in each layer's last call, and why the rest did not. Print it."""
+    tracers = {name: vars(m)[TRACER] for name, m in model.named_modules() if TRACER in vars(m)}
+    breaks = {name: next(iter(t.failures.values())) for name, t in tracers.items() if t.failures}
+    obstacles = breaks | {name: t.bypass for name, t in tracers.items() if t.bypass}
+    layers = {}
+    for name, (layer, site) in _sites(model).items():
+        around = [
+            why for path, why in obstacles.items() if f"{name}.".startswith(f"{path}.".lstrip("."))
+        ]
+        untraced = around[-1] if around else "it was called outside a fused module's forward"
+        layers[name] = _layer_report(site, untraced if layer._level else "convert with fuse=True")
+    return FusionReport(layers, breaks)
+
+
+def _layer_report(site: Site, untraced: str) -> LayerReport:
+    if site.last is None or site.last == UNTRACED:
+        return LayerReport("", "it has not run" if site.last is None else untraced)
+    pattern, reason, apart = site.last
+    left = [part for part in apart.split("+") if part]
+    parts = [part for part in pattern.split("+") if part not in left]
+    reasons = [_RAN_APART.get(part, _NEEDS_KERNELS.format(part)) for part in left]
+    fused = "+".join(parts).removeprefix("bn").lstrip("+")
+    return LayerReport(fused, "; ".join(filter(None, [*reasons, reason])))
+
+
+def fused_layers(model: nn.Module) -> dict[str, str]:
+    """What `fuse=True` found, by layer name: {"bn1": "relu+max_pool", "bn2": "add+relu", ...}.
+
+    For layers that have not run, it traces the model on an input of a likely shape.
+    """
+    preview(model)
+    outcomes = {name: site.traced for name, (_, site) in _sites(model).items()}
+    return {name: each.pattern for name, each in outcomes.items() if each and each.pattern}
+
+
+def folded_layers(model: nn.Module) -> list[str]:
+    """The layers that were folded into their convolution in the last training call."""
+    outcomes = {name: site.trained for name, (_, site) in _sites(model).items()}
+    return [
+        name
+        for name, each in outcomes.items()
+        if "conv" in each.pattern and "conv" not in each.apart
+    ]
+
+
+def _sites(model: nn.Module) -> dict[str, tuple[nn.Module, Site]]:
+    return {name: (m, SITES[m]) for name, m in model.named_modules() if m in SITES}

@@ -1,0 +1,1 @@
+"""A traced graph in, a fused one out. One file is one rule."""

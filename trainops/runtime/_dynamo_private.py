@@ -1,0 +1,183 @@
+"""Every private API of TorchDynamo that we use. See `_torch_private.py`."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+
+# A graph must hold only while all that its forward read stays, and do what the forward does.
+_EXACT = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "rewrite_assert_with_torch_assert": False,
+    "trace_numpy": False,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "specialize_int": True,
+    "specialize_float": True,
+    "suppress_errors": False,
+    "optimize_ddp": False,
+    "automatic_dynamic_shapes": False,
+    "run_gc_after_compile": False,
+    "use_lazy_graph_module": False,
+    "error_on_recompile": False,
+    "recompile_limit": 256,  # the caller keeps its own
+}
+CHECKPOINTED = "trainops_checkpointed"  # marks a node that the user's code gave to a checkpoint
+_LOGGERS = "torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx.experimental.recording"
+
+
+def set_callback(callback: Any) -> Any:
+    """It is asked about each new frame of this thread that has no valid graph. Returns the last."""
+    return torch._C._dynamo.eval_frame.set_eval_frame(callback)
+
+
+def callback() -> Any:
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback()
+
+
+def never_trace(*functions: Any) -> None:
+    """Their frames reach no callback, and those that they call do."""
+    for function in functions:
+        torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def run_as_written(with_callees: bool) -> Any:
+    """A callback's answer for this frame alone: the user's compiler may yet want its code."""
+    types = torch._dynamo.types
+    inner = types.FrameAction.SKIP if with_callees else types.FrameAction.DEFAULT
+    return types.ConvertFrameReturn(types.FrameExecStrategy(types.FrameAction.SKIP, inner), False)
+
+
+@functools.cache
+def _converter(backend: Callable[..., Any]) -> Any:
+    return getattr(torch._dynamo.optimize(backend), "callback", None)
+
+
+def trace(
+    backend: Callable[..., Any], request: tuple[Any, ...], *, whole: bool, dynamic: bool, dry: bool
+) -> Any:
+    """The answer to a callback's `request`, or an error that says why there is no graph.
+
+    Unless it must be `whole`, the graph ends at a break. A `dry` one also ends at a failing op, and
+    at a break inside a call, so it shows all that can be seen.
+    """
+    dynamo = torch._dynamo
+    if dynamo.config.disable or (convert := _converter(backend)) is None:
+        raise RuntimeError("TorchDynamo is switched off")
+    settings = {**_EXACT, "assume_static_by_default": not dynamic, "nested_graph_breaks": dry}
+    with ExitStack() as stack:
+        stack.enter_context(dynamo.convert_frame.compile_lock)
+        stack.enter_context(dynamo.config.patch(settings))
+        stack.enter_context(fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+        stack.enter_context(_quiet())
+        stack.enter_context(_exact_semantics(dry))
+        stack.callback(
+            dynamo.utils._set_error_on_graph_break, dynamo.utils._get_error_on_graph_break()
+        )
+        dynamo.utils._set_error_on_graph_break(whole)
+        answer = convert(*request)
+    if answer.guarded_code is None:
+        raise RuntimeError("TorchDynamo cannot resume it after a graph break")
+    return answer
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Whatever is wrong with the model shows when it runs. TORCH_LOGS still works."""
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, _LOGGERS):
+            if not logger.isEnabledFor(logging.INFO):
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@contextmanager
+def _exact_semantics(dry: bool) -> Iterator[None]:
+    """Dynamo has no settings for these. It breaks the graph at what it would only approximate."""
+    variables = torch._dynamo.variables
+    # Libraries skip checks and side effects under a compiler.
+    answers = {f: value and False for f, value in variables.torch.tracing_state_functions().items()}
+    checkpoints = variables.higher_order_ops.CheckpointHigherOrderVariable
+    wrappers = variables.functions.WrapperUserFunctionVariable
+    trace_checkpoint, trace_wrapper = checkpoints.call_function, wrappers.call_function
+    fake_value = variables.builder.get_fake_value
+
+    def checkpoint(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        is_plain = "use_reentrant" in kwargs and not kwargs["use_reentrant"].as_python_constant()
+        if not is_plain or "context_fn" in kwargs:
+            _break("a checkpoint that is reentrant or selective")
+        for each in args[1:]:
+            if isinstance(each.realize(), variables.TensorVariable):
+                each.as_proxy().node.meta[CHECKPOINTED] = True
+        return trace_checkpoint(self, tx, args, kwargs)
+
+    def wrapper(self: Any, *args: Any) -> Any:
+        function = self.wrapper_obj
+        if hasattr(function, "cache_info") and not function.__module__.startswith("torch."):
+            _break("a cached function")
+        return trace_wrapper(self, *args)
+
+    def value_or_break(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fake_value(*args, **kwargs)
+        except Exception as error:
+            _break(str(error))
+
+    def function(*_: Any) -> None:
+        _break("a custom autograd function")  # its backward would be read now, and only once
+
+    with (
+        mock.patch.object(variables.torch, "tracing_state_functions", lambda: answers),
+        mock.patch.object(variables.misc.AutogradFunctionVariable, "call_apply", function),
+        mock.patch.object(checkpoints, "call_function", checkpoint),
+        mock.patch.object(wrappers, "call_function", wrapper),
+        mock.patch.object(
+            variables.builder, "get_fake_value", value_or_break if dry else fake_value
+        ),
+    ):
+        yield
+
+
+def _break(cause: str) -> None:
+    torch._dynamo.exc.unimplemented(gb_type=cause, context="", explanation=cause, hints=[])
+
+
+def user_stack(error: BaseException) -> list[Any]:
+    """Where in the traced code an error arose, from the outside in."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    """Its first argument is the subgraph, and its keywords are the user's."""
+    return node.target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def is_higher_order(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def hint(size: Any) -> int:
+    """What a symbolic size was in the traced call. This adds no guard."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def switches_mode(node: fx.Node) -> bool:
+    """Whether it enters or leaves no_grad, autocast or the like."""
+    name = str(getattr(node.target, "__name__", ""))
+    return name.startswith(("_set_", "_enter_", "_exit_", "set_"))
