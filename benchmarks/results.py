@@ -43,7 +43,7 @@ quack, Liger's Hopper kernel and torch's chunked loss have never been timed here
 `plugins` needs pycuda, `convergence` Debian's `dataset-fashion-mnist`, and the YOLO row
 `ultralytics`.
 `zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.
-`fused_models` compiles each model twice, and is slow. Its rows here come from its `measure` function,
+`fused_models` compiles every model, and is slow. Its rows here come from its `measure` function,
 not from the command: a process for each row, compiled side by side and timed one at a time. Its
 memory readings vary between runs in both columns, at batch 16 by as much as they differ.
 

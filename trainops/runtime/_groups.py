@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ._subgroups import GroupSize, check_size, own_subgroup
+from ._subgroups import GroupSize, check_size, default_group, own_subgroup
 from ._torch_private import group_by_name, is_alive
 
 
@@ -19,7 +19,7 @@ def resolve(group: ProcessGroup | None) -> ProcessGroup | None:
                 "Give each rank the subgroup that contains it."
             )
         return group
-    world = dist.group.WORLD  # a compiler guards this, and not is_initialized()
+    world = default_group()
     return world if world is not None and world.size() > 1 else None
 
 

@@ -24,9 +24,14 @@ def check_size(size: GroupSize) -> None:
         raise ValueError(f"group_size must be a number of ranks, 'node' or 'world', not {size!r}.")
 
 
+def default_group() -> ProcessGroup | None:
+    """Dynamo guards only the first test, and that of torch 2.11 gets only the second right."""
+    return dist.group.WORLD if dist.group.WORLD is not None and dist.is_initialized() else None
+
+
 def own_subgroup(size: GroupSize) -> ProcessGroup | None:
     """None if this rank is alone. All ranks make their first call together."""
-    return _parts[size][1] if dist.group.WORLD is not None and _is_split(size) else None
+    return _parts[size][1] if default_group() is not None and _is_split(size) else None
 
 
 @torch.compiler.assume_constant_result

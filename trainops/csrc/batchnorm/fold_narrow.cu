@@ -123,9 +123,12 @@ void launch_narrow(const Fold& fold, const Layer& layer, const Kept& kept, const
   });
 }
 
-using Launch = void(const Fold&, const Layer&, const Kept&, const FoldedData&);
-template Launch launch_narrow<Epilogue::kLinear>;
-template Launch launch_narrow<Epilogue::kCurved>;
-template Launch launch_narrow<Epilogue::kThroughCurve>;
+// nvcc 13.2 crashes if an alias names their type.
+template void launch_narrow<Epilogue::kLinear>(const Fold&, const Layer&, const Kept&,
+                                               const FoldedData&);
+template void launch_narrow<Epilogue::kCurved>(const Fold&, const Layer&, const Kept&,
+                                               const FoldedData&);
+template void launch_narrow<Epilogue::kThroughCurve>(const Fold&, const Layer&, const Kept&,
+                                                     const FoldedData&);
 
 }  // namespace trainops::batchnorm
