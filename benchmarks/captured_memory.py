@@ -22,16 +22,16 @@ def run() -> list[Table]:
     table = Table(
         "Memory: MiB reserved",
         "The steps of `models`. The peak from the model's creation on, warm-up included. The "
-        "ten shapes have sides from 224 down to 152, in turn.",
+        "40 shapes have sides from 146 up to 224, in turn.",
     )
     for workload in RESNETS:
-        for sides in (), range(224, 144, -8):
+        for sides in (), range(146, 226, 2):
             eager, step, module = (
                 reserved_mib(workload, c, sides) for c in (None, "step", "module")
             )
             table.rows.append(
                 {
-                    "step": f"{workload}{', ten shapes' * bool(sides)}",
+                    "step": f"{workload}{', 40 shapes' * bool(sides)}",
                     "eager": eager,
                     "capture_step": step,
                     "capture_module": module,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchvision import models
 
 from .measure import wall_times
@@ -29,6 +29,23 @@ def _yolo() -> nn.Module:
         return DetectionModel("yolo11n.yaml", verbose=False).cuda()
 
 
+def _yolo_loss(model: Any) -> Callable[[Any, Tensor], Tensor]:
+    """Ultralytics' own, with seven boxes a picture, as in COCO."""
+    from ultralytics.cfg import get_cfg
+
+    network = getattr(model.module, "_orig_mod", model.module)
+    network.args = get_cfg()
+    criterion = network.init_criterion()
+
+    def loss(output: Any, labels: Tensor) -> Tensor:
+        pictures = torch.arange(len(labels), device=labels.device).repeat_interleave(7)
+        boxes = 0.2 + 0.4 * torch.rand(len(pictures), 4, device=labels.device)
+        batch = {"batch_idx": pictures, "cls": labels[pictures, None], "bboxes": boxes}
+        return criterion(output, batch)[0].sum() / len(labels)
+
+    return loss
+
+
 def workloads() -> list[Workload]:
     makers: dict[str, Callable[[], nn.Module]] = {
         "MobileNetV2": models.mobilenet_v2,
@@ -38,7 +55,7 @@ def workloads() -> list[Workload]:
     found = [*RESNETS[::-1], *(Workload(name, make, 128) for name, make in makers.items())]
     found.append(Workload("DenseNet-121", models.densenet121, 64))
     if importlib.util.find_spec("ultralytics"):
-        found.append(Workload("YOLO11n at 640x640", _yolo, 32, 640))
+        found.append(Workload("YOLO11n at 640x640", _yolo, 32, 640, make_loss=_yolo_loss))
     return found
 
 

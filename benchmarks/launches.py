@@ -49,7 +49,7 @@ def run() -> list[Table]:
         f"The time to issue forward and backward of {LAYERS} layers, without waiting for the GPU. "
         "In a group of one NCCL launches nothing for an in-place collective. The two ranks share a "
         "GPU and talk through sockets. The difference comes on top of an eager ResNet-50 step that "
-        "the host bounds; a captured step does not pay it.",
+        "the host bounds.",
     )
     if os.environ.get("RANK", "0") == "0":
         results = get_context("spawn").SimpleQueue()

@@ -15,6 +15,7 @@ from .table import Table
 NAMES = (
     "models",
     "compiled_models",
+    "trainers",
     "captured_memory",
     "launches",
     "fused_models",
@@ -51,6 +52,10 @@ memory readings vary between runs in both columns, at batch 16 by as much as the
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
 also waits for the link and for the slowest rank, in trainops and in torch alike. To measure that,
 run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
+
+**The figures of fused and captured steps are those of trainops 0.1.0**, which captured the whole
+step, and whose YOLO row times a mean of squares in place of the loss. `trainers` and `tracing` have
+no figures from a GPU.
 
 **Eager steps depend on the host.** Where a step takes much longer than its GPU work, the CPU bounds
 it, and hosts differ by a factor of two. A faster CPU narrows the speed-up of a captured step.

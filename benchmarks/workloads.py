@@ -39,6 +39,7 @@ class Workload:
     batch: int
     side: int = 224
     identities: int = 0  # of a sampled ArcFace head
+    make_loss: Callable[[Any], Callable[[Any, Tensor], Tensor]] | None = None  # from the model
 
     def __str__(self) -> str:
         return f"{self.name}, batch {self.batch}"
@@ -74,10 +75,10 @@ def training(
         trainops.convert_sync_batchnorm(core, group, **_CONVERSIONS[norm])
     elif norm == "torch sync":
         core = convert_to_torch_sync(core, group)
-    if capture == "module":
-        trainops.capture_module(core, strict=True)
     if compile_mode:
         core = torch.compile(core, mode=compile_mode, dynamic=False)
+    if capture == "module":
+        trainops.capture_module(core, strict=True)
     model = DistributedDataParallel(core, broadcast_buffers=False, gradient_as_bucket_view=True)
     criterion, optimizer = _criterion_and_optimizer(workload, model, group)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)
@@ -111,7 +112,8 @@ def _criterion_and_optimizer(
     workload: Workload, model: nn.Module, group: dist.ProcessGroup
 ) -> tuple[Callable[[Any, Tensor], Tensor], torch.optim.Optimizer]:
     if not workload.identities:
-        return _loss, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
+        loss = _loss if workload.make_loss is None else workload.make_loss(model)
+        return loss, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
     head = trainops.ShardedClassifier(
         _EMBEDDING,
         workload.identities,
@@ -128,11 +130,7 @@ def _criterion_and_optimizer(
 def _loss(output: Any, labels: Tensor) -> Tensor:
     if isinstance(output, Tensor):
         return F.cross_entropy(output, labels)
-    if isinstance(output, dict) and "out" in output:
-        return F.cross_entropy(output["out"], labels[:, None, None].expand_as(output["out"][:, 0]))
-    # A detector's own loss depends on the data, and is no part of what is compared.
-    parts = output.values() if isinstance(output, dict) else output
-    return torch.stack([y.float().square().mean() for y in parts if isinstance(y, Tensor)]).sum()
+    return F.cross_entropy(output["out"], labels[:, None, None].expand_as(output["out"][:, 0]))
 
 
 def _batch(workload: Workload, side: int) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,7 @@ def test_importing_starts_no_cuda_and_loads_nothing_optional(package):
         "lightning",
         "accelerate",
         "transformers",
+        "ultralytics",
     }
     assert package in loaded and not loaded & optional
     assert not loaded & {"trainops.cross_entropy", "trainops._groups", "trainops.batchnorm._module"}

@@ -18,15 +18,12 @@ from .head.shards._holders import mark_sharded
 from .loss._linear import sharded_linear
 from .loss._model_parallel import ModelParallelCrossEntropy
 from .loss._sharded import ShardedCrossEntropyLoss, class_range, sharded_cross_entropy
+from .replay import CaptureError, CaptureStats, capture_module, capture_step, uncaptured
 from .storage._files import DamagedCheckpointError
 from .training._clipping import clip_grad_norm_
 from .training._ddp import exclude_from_ddp
 from .training._sparse_sgd import SparseSGD
 from .training._whole import local_state_dict, whole_state_dict
-from .training.capture._director import CaptureError, CaptureStats
-from .training.capture._interludes import uncaptured
-from .training.capture._module import capture_module
-from .training.capture._step import capture_step
 from .training.checkpoints._foreign import load_classes
 from .training.checkpoints._load import load_checkpoint
 from .training.checkpoints._save import save_checkpoint

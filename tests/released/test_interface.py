@@ -10,7 +10,11 @@ from trainops_export.cli import app
 
 HERE = Path(__file__).parent
 # Each has its upgrade step in CHANGELOG.md.
-CHANGED = {"trainops.load_checkpoint": ["weights_only"]}
+CHANGED = {
+    "trainops.capture_module": ["max_graphs"],
+    "trainops.capture_step": ["max_graphs"],
+    "trainops.load_checkpoint": ["weights_only"],
+}
 
 
 def stored(name, release="v2"):

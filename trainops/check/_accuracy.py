@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..head._classifier import ShardedClassifier
-from ..training.capture._step import capture_step
+from ..replay import capture_step
 from ._job import Job
 from ._models import Bottleneck
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..batchnorm import SyncBN
-from ..training.capture._step import capture_step
+from ..replay import capture_step
 from ._job import Job
 from ._models import resnet50
 

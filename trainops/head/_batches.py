@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..runtime import _groups, _hosts
+from ..runtime._exchanges import exchange
 
 # torch 2.11 has only the older name, and later releases warn about it.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or getattr(
@@ -71,7 +72,7 @@ class Batches:
             return joined
         assert _reduce_scatter is not None
         own = joined.new_empty((self.slots, joined.shape[1]))
-        _reduce_scatter(own, joined, group=self.group)
+        exchange(_reduce_scatter, self.group, own, joined)
         return own[: self.rows]
 
     def return_gradient(self, joined: Tensor) -> Tensor:

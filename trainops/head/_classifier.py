@@ -166,7 +166,19 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         arguments = features, target, target_weight, margin_factor, return_accuracy
         if torch.compiler.is_compiling() and not self._compiles(target):
             return self._uncompiled_loss(*arguments)
+        return self._checked_loss(*arguments)
+
+    def _checked_loss(self, *arguments: Any) -> Any:
+        self._check_ranks()
         return self._loss(*arguments)
+
+    def _check_ranks(self) -> None:
+        if len(self.classes) < self.num_classes:
+            _refuse_ddp(id(self.weight))
+        if not torch.compiler.is_compiling() and position(self._split().group())[1] > 1:
+            current = watch(self)
+            if self.training and not current.has_compared_weights:
+                current.compare_weights(self.weight)
 
     def _compiles(self, target: Tensor) -> bool:
         samples = self.training and self.sample_rate < 1
@@ -183,13 +195,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         margin_factor: Tensor | float | None,
         return_accuracy: bool,
     ) -> Any:
-        if len(self.classes) < self.num_classes:
-            _refuse_ddp(id(self.weight))
         rows, dtype, batches = self._prepare(features)
-        if batches.ranks > 1 and not torch.compiler.is_compiling():
-            current = watch(self)
-            if self.training and not current.has_compared_weights:
-                current.compare_weights(self.weight)
         labels, label_weights = self._join_labels(features, target, target_weight, batches)
         columns = labels - self.classes.start
         weight: Tensor = self.weight
@@ -235,7 +241,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         return (loss, accuracy) if return_accuracy else loss
 
     _uncompiled_loss = torch.compiler.disable(
-        _loss,
+        _checked_loss,
         reason="to compile, the head needs a max_batch_size on several ranks or with sampling, "
         "and no sparse_grad.",
     )

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..runtime import _extension
 from ..runtime import _torch_private as private
 from ..runtime._dtypes import wide
+from ..runtime._exchanges import can_read
 
 # The columns of the statistics, in the order of `Statistics` in csrc/cross_entropy/kernels.h.
 # The target's logit stays out of the sums, so that a margin can replace it afterwards.
@@ -223,7 +224,7 @@ def _check_labels(target: Tensor, counted: Tensor, owners: Tensor, num_classes: 
         "and let the shards cover each class once"
     )
     for wrong, error, cause in (outside, IndexError, is_outside), (unowned, ValueError, is_unowned):
-        if target.device.type != "cpu":
+        if target.device.type != "cpu" or not can_read(target):
             private.assert_async(~wrong.any(), f"trainops: a label {cause}.")
         elif wrong.any():
             raise error(f"label {int(target[wrong][0])} {cause}.")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -86,6 +87,8 @@ def trace(
         stack.enter_context(fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         stack.enter_context(_quiet())
         stack.enter_context(_exact_semantics(dry))
+        if torch.__version__ < "2.16":
+            stack.enter_context(_mended_guards())
         stack.callback(
             dynamo.utils._set_error_on_graph_break, dynamo.utils._get_error_on_graph_break()
         )
@@ -154,6 +157,41 @@ def _exact_semantics(dry: bool) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _mended_guards() -> Iterator[None]:
+    """Older versions miss a class's new method, take dropout to copy, and guard a pool's parity."""
+    variables, guards = torch._dynamo.variables, torch._dynamo.guards
+    functions, objects = variables.UserFunctionVariable, variables.UserDefinedObjectVariable
+    trace_function, find_in_classes = functions.call_function, objects.get_source_by_walking_mro
+    fake_value = variables.builtin.extract_fake_example_value
+
+    def function(self: Any, *args: Any) -> Any:
+        if (source := self.get_source()) and "__get__" not in source.name:
+            guards.install_guard(source.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+        return trace_function(self, *args)
+
+    def in_classes(self: Any, *args: Any) -> Any:
+        builder: Any = guards.GuardBuilder
+        absent = functools.partial(builder.DICT_CONTAINS, invert=True)
+        if (name := args[-1]) not in vars(type(self.value)):
+            lacks = functools.partial(getattr(builder, "DICT_NOT_CONTAINS", absent), key=name)
+            guards.install_guard(guards.TypeDictSource(self.cls_source).make_guard(lacks))
+        return find_in_classes(self, *args)
+
+    def identity(node: fx.Node) -> Any:
+        if "dropout" in str(node.target):
+            _break("a dropout's result is compared with `is`")
+        return fake_value(node)
+
+    with (
+        mock.patch.object(functions, "call_function", function),
+        mock.patch.object(objects, "get_source_by_walking_mro", in_classes),
+        mock.patch.object(variables.builtin, "extract_fake_example_value", identity),
+        mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
+    ):
+        yield
+
+
 def _break(cause: str) -> None:
     torch._dynamo.exc.unimplemented(gb_type=cause, context="", explanation=cause, hints=[])
 
@@ -181,3 +219,29 @@ def switches_mode(node: fx.Node) -> bool:
     """Whether it enters or leaves no_grad, autocast or the like."""
     name = str(getattr(node.target, "__name__", ""))
     return name.startswith(("_set_", "_enter_", "_exit_", "set_"))
+
+
+def is_compiled(module: Any) -> bool:
+    return isinstance(module, torch._dynamo.OptimizedModule)
+
+
+def wrap_compiled_graphs(module: Any, wrap: Callable[..., Any]) -> None:
+    """From now on, `wrap(graph, compile)` compiles each graph of this result of torch.compile."""
+    backend = torch._dynamo.eval_frame.innermost_backend(module.dynamo_ctx.callback)
+    kind = getattr(backend, "unwrapped", type(backend))
+    if not kind.__name__.startswith("_TorchCompile"):
+        return
+    if getattr(backend, "config", {}).get("triton.cudagraphs"):  # it has graphs of its own
+        return
+
+    def call(self: Any, graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        return wrap(graph, lambda: kind.__call__(self, graph, *args, **kwargs))
+
+    members = {
+        "unwrapped": kind,
+        "__call__": call,
+        "__eq__": lambda self, other: self is other,  # equal backends share their graphs
+        "__hash__": object.__hash__,
+        "__reduce_ex__": lambda self, _: (object.__new__, (kind,), vars(self)),
+    }
+    backend.__class__ = type(kind.__name__, (kind,), members)

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import torch
 
-LIBRARIES = ("batchnorm", "cross_entropy", "capture")
+LIBRARIES = ("batchnorm", "cross_entropy", "replay")
 _SOURCES = Path(__file__).parents[1] / "csrc"
 _COMPILE_SCRIPT = Path(__file__).with_name("_compile.py")
 _LONGEST_BUILD_SECONDS = 3600
@@ -44,6 +44,10 @@ def available(library: str) -> bool:
                 check_architectures(_visible_gpus())
                 _loaded[library] = _load_or_warn(library)
     return _loaded[library]
+
+
+def is_loaded(library: str) -> bool:
+    return _loaded.get(library, False)
 
 
 def is_loading() -> bool:

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from ._exchanges import exchange
 from ._subgroups import GroupSize, check_size, default_group, own_subgroup
 from ._torch_private import group_by_name, is_alive
 
@@ -28,7 +29,7 @@ def all_gather(row: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
     rows = row.new_empty((group.size(), *row.shape))
     # torch 2.14 renamed it.
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    gather(rows.view(-1), row.contiguous().view(-1), group=group)
+    exchange(gather, group, rows.view(-1), row.contiguous().view(-1))
     return rows
 
 

@@ -7,8 +7,10 @@ tests/trainops/runtime/test_torch_private.py has a test for each, which then tel
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Sequence
-from itertools import groupby
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,8 +20,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
-
-from . import _callers
 
 
 class _OnFirstUse:
@@ -43,9 +43,6 @@ else:
         return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 
 
-# Attributes: what GradScaler.scale reads, and what a scheduler's get_last_lr returns.
-SCALER_STATE = ("_scale", "_enabled")
-LAST_RATES = "_last_lr"
 # Attributes of a module.
 CHILDREN = "_modules"
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -73,12 +70,18 @@ def is_replica(module: nn.Module) -> bool:
 def override_calls(choose: Callable[[nn.Module], Callable[..., Any] | None]) -> None:
     """Lets `choose` answer a module's call, from the place that `Module.compile` can still take."""
 
-    class Override:
-        def __get__(self, module: nn.Module | None, kind: Any = None) -> Any:
-            return None if module is None else choose(module)
+    global _choose_call  # Dynamo of torch 2.11 cannot guard a descriptor's closure
+    _choose_call = choose
+    torch._dynamo.eval_frame.skip_code(_Override.__get__.__code__)
+    nn.Module._compiled_call_impl = _Override()  # type: ignore[assignment]
 
-    torch._dynamo.eval_frame.skip_code(Override.__get__.__code__)
-    nn.Module._compiled_call_impl = Override()  # type: ignore[assignment]
+
+_choose_call: Callable[[nn.Module], Any]
+
+
+class _Override:
+    def __get__(self, module: nn.Module | None, kind: Any = None) -> Any:
+        return None if module is None else _choose_call(module)
 
 
 def has_global_hooks() -> bool:
@@ -120,10 +123,10 @@ def remove_hooks_of(module: nn.Module, ours: type) -> None:
 
 def replica_outcomes() -> dict[int, Any]:
     """In a thread of DataParallel: each ended replica's result, or its error with a `reraise`."""
-    for module, frame in _callers.callers():
-        if module == "torch.nn.parallel.parallel_apply" and "results" in frame.f_locals:
-            return frame.f_locals["results"]
-    return {}
+    worker: Any = getattr(threading.current_thread(), "_target", None)
+    if getattr(worker, "__module__", "") != "torch.nn.parallel.parallel_apply":
+        return {}
+    return inspect.getclosurevars(worker).nonlocals.get("results", {})
 
 
 def answer_fuse_modules(kind: type, fuser: Callable[..., Any]) -> None:
@@ -177,17 +180,51 @@ def names_in_dcp_index() -> dict[str, type]:
 # Autograd and tracing
 
 
+def backward_id() -> int:
+    """The number of the running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def autograd_context() -> tuple[bool, object]:
-    """Whether gradients are on, and the innermost saved-tensor hooks, such as a checkpoint's."""
-    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+def wants_all_gradients() -> bool:
+    """Whether the running pass is a plain `backward()`, which fills every leaf's `.grad`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def set_turn(node: Any, number: int) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest number."""
+    node._set_sequence_nr(number)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def is_in_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """For a forward inside a batched backward, which may draw no random numbers."""
+    keys = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
+    with (
+        torch._C._ExcludeDispatchKeyGuard(keys),
+        torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack(),
+    ):
+        yield
 
 
 def is_transformed() -> bool:
@@ -316,16 +353,14 @@ def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
     _foreach("mul_")(tensors, factor)
 
 
+def foreach_add_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        _foreach("add_")(targets, sources)
+
+
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
-    # One pair with other strides would cost all pairs a launch each.
-    pairs = zip(targets, sources, strict=True)
-    for _, alike in groupby(sorted(pairs, key=_differ), _differ):
-        to, of = zip(*alike, strict=True)
-        _foreach("copy_")(to, of)
-
-
-def _differ(pair: tuple[Tensor, Tensor]) -> bool:
-    return pair[0].stride() != pair[1].stride()
+    if targets:
+        _foreach("copy_")(targets, sources)
 
 
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
@@ -333,20 +368,24 @@ def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
 
 
 def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return _foreach("mul")(tensors, 1) if tensors else ()
+    """One launch for all, if they are of one floating type."""
+    if len(tensors) > 2 and all(tensor.is_floating_point() for tensor in tensors):
+        return _foreach("mul")(tensors, 1)
+    return [tensor.clone() for tensor in tensors]
 
 
 # Counts the changes in place. It is read often, so it is no Python function.
 version: Callable[[Tensor], int] = attrgetter("_version")
 
 
-def tensor_hooks(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The ids of those before and those after a leaf's gradient is accumulated."""
-    return (*(tensor._backward_hooks or ()),), (*(tensor._post_accumulate_grad_hooks or ()),)
+def has_hooks(leaf: Tensor) -> bool:
+    """Before or after its gradient is accumulated."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
-def has_python_dispatch(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def has_storage(tensor: Tensor) -> bool:
+    """A sparse or batched one has none."""
+    return torch._C._has_storage(tensor)
 
 
 def storage_at(storage: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -374,31 +413,6 @@ def wrapper_tensor(
     with torch._C.DisableTorchFunctionSubclass():
         leaf._backward_hooks = hooks
     return leaf
-
-
-def dispatching_to(handler: Callable[[Any, Any, Any], Any]) -> Any:
-    """A context in which `handler(op, args, kwargs)` runs each op. Compiled code stays compiled."""
-    mode = _handing_over()()
-    mode.handler = handler
-    return mode
-
-
-@functools.cache
-def _handing_over() -> Any:
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class HandingOver(TorchDispatchMode):
-        supports_higher_order_operators = True
-        handler: Callable[[Any, Any, Any], Any]
-
-        @classmethod
-        def ignore_compile_internals(cls) -> bool:
-            return True
-
-        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return self.handler(op, args, kwargs or {})
-
-    return HandingOver
 
 
 # Process groups and DDP
@@ -479,9 +493,21 @@ def throw_on_early_termination(join: Any) -> None:
     join._set_joinable_configs()
 
 
-def stop_ddp_timing(ddp: DistributedDataParallel) -> None:
-    """After its first ten steps, DDP times every hundredth with events that it waits for."""
-    ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+def running_ddp() -> DistributedDataParallel | None:
+    return DistributedDataParallel._active_ddp_module
+
+
+def divides_by_all_ranks(ddp: DistributedDataParallel) -> bool:
+    """As it does but for an option of `join`, which a communication hook does not see."""
+    return getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def divide_whole_buckets(ddp: DistributedDataParallel) -> bool:
+    """Without a hook, DDP divides each gradient by itself. False if the user has one."""
+    if ddp._get_ddp_logging_data().get("comm_hook"):
+        return False
+    ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    return True
 
 
 def parameters_of_ddp(ddp: DistributedDataParallel | None) -> Sequence[Tensor]:
@@ -490,7 +516,7 @@ def parameters_of_ddp(ddp: DistributedDataParallel | None) -> Sequence[Tensor]:
 
 
 def parameters_of_running_ddp() -> Sequence[Tensor]:
-    return parameters_of_ddp(DistributedDataParallel._active_ddp_module)
+    return parameters_of_ddp(running_ddp())
 
 
 def is_flattened_by_fsdp(parameter: Tensor) -> bool:

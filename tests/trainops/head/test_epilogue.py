@@ -352,7 +352,6 @@ def captured_steps():
             optimizer.step()
             return loss.detach()
 
-        # `strict` also refuses any wait for the GPU.
         run = trainops.capture_step(step, head, optimizer, strict=True) if is_captured else step
         with switched_on("cuda"):
             batches = ((torch.randn(40, WIDTH), torch.randint(3000, (40,))) for _ in range(30))

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import trainops
 from tests.trainops.loss import reference
 from tests.trainops.loss.reference import exact, own_classes, own_rows, relative_error, run_on
+from tests.trainops.replay.stand_in import replaying_on_the_cpu
 from trainops import AdaFace, ArcFace, CombinedMargin, CosFace, ShardedClassifier
 
 WIDTH, CLASSES = 6, 61
@@ -241,13 +242,14 @@ def test_bad_arguments_are_refused_by_name(options, arguments, message):
         ShardedClassifier(3, 4, **options)(torch.ones(2, 3), torch.arange(2), **arguments)
 
 
-def captured_recipe():
+@replaying_on_the_cpu()
+def captured_recipe(device):
     options = RECIPES["all, angles"][0] | {"max_batch_size": 4, "sample_rate": 0.1}
-    first = ShardedClassifier(WIDTH, CLASSES, device="cuda", dtype=torch.float64, **options)
+    first = ShardedClassifier(WIDTH, CLASSES, device=device, dtype=torch.float64, **options)
     results = []
     for is_captured in False, True:
         torch.manual_seed(dist.get_rank())
-        head, factor = copy.deepcopy(first), torch.zeros((), device="cuda")
+        head, factor = copy.deepcopy(first), torch.zeros((), device=device)
         optimizer = torch.optim.SGD(head.parameters(), 0.1, momentum=0.9)
 
         def step(features, labels, weights, head=head, factor=factor, optimizer=optimizer):
@@ -265,12 +267,12 @@ def captured_recipe():
         for index in range(30):
             factor.fill_(index / 30)
             batch = torch.randn(4, WIDTH).double(), torch.randint(CLASSES, (4, 2)), torch.rand(4, 2)
-            outputs.append(run(*(part.cuda() for part in batch)))
+            outputs.append(run(*(part.to(device) for part in batch)))
         results.append((outputs, head.weight, head.running_norm))
     assert run.stats.replays > 10
     assert_close(*results, rtol=1e-8, atol=1e-8)
 
 
-@pytest.mark.gpu
-def test_a_captured_step_follows_the_margins_schedule(ranks):
-    ranks(2, "nccl").run(captured_recipe)
+@pytest.mark.slow
+def test_a_captured_step_follows_the_margins_schedule(ranks_on_device, device):
+    ranks_on_device(2).run(captured_recipe, device)

@@ -120,9 +120,6 @@ def test_dispatch_mode():
     with Watcher():
         x.double()
     assert seen == [torch.ops.aten._to_copy.default]
-    with private.dispatching_to(lambda op, args, kwargs: op(*args, **kwargs) * 3):
-        tripled = x.neg()
-    assert tripled == -3
 
 
 def test_a_modules_dicts():
@@ -139,6 +136,7 @@ def test_is_replica():
 
 def test_override_calls(monkeypatch):
     monkeypatch.setattr(nn.Module, "_compiled_call_impl", vars(nn.Module)["_compiled_call_impl"])
+    monkeypatch.setattr(private, "_choose_call", vars(private).get("_choose_call"), raising=False)
     chosen, other, one = nn.Identity(), nn.Identity(), torch.ones(())
     private.override_calls(lambda module: torch.neg if module is chosen else None)
     assert (chosen(one), other(one)) == (-1, 1)
@@ -157,8 +155,7 @@ def test_is_intercepted():
         assert private.is_intercepted()
     with torch.autograd.set_detect_anomaly(True):
         assert private.is_intercepted()
-    with private.dispatching_to(print):
-        assert not private.is_intercepted()
+    assert not private.is_intercepted()
 
 
 def test_is_traced():
@@ -237,17 +234,47 @@ def test_is_flattened_by_fsdp():
     assert private.is_flattened_by_fsdp(parameter)
 
 
-def test_is_in_backward():
-    x, seen = torch.ones((), requires_grad=True), [private.is_in_backward()]
-    x.register_hook(lambda _: seen.append(private.is_in_backward()))
-    x.neg().backward()
-    assert seen == [False, True]
+@pytest.mark.parametrize("keeps", [False, True])
+def test_what_a_backward_pass_tells(keeps):
+    def look(_):
+        assert private.is_in_backward() and private.backward_id() >= 0
+        seen.append((private.wants_all_gradients(), private.keeps_graph()))
+        private.after_backward(lambda: seen.append("after"))
+
+    x, seen = torch.ones((), requires_grad=True), []
+    first, second = x.neg(), x.neg()
+    first.register_hook(look), second.register_hook(look)
+    first.backward(retain_graph=keeps)
+    torch.autograd.grad(second, x)
+    assert seen == [(True, keeps), "after", (False, False), "after"]
+    assert not private.is_in_backward() and private.backward_id() == -1
 
 
-def test_autograd_context():
-    with torch.autograd.graph.saved_tensors_hooks(abs, id), torch.no_grad():
-        assert private.autograd_context() == (False, (abs, id))
-    assert private.autograd_context() == (True, None)
+def test_set_turn():
+    early, late, seen = *(torch.ones((), requires_grad=True) for _ in range(2)), []
+    total = early.neg() + late.neg()
+    for leaf in early, late:
+        leaf.register_post_accumulate_grad_hook(seen.append)
+    private.set_turn(torch.autograd.graph.get_gradient_edge(late).node, 0)
+    total.backward()
+    assert seen[0] is early
+
+
+def test_has_saved_tensor_hooks():
+    with torch.autograd.graph.saved_tensors_hooks(abs, id):
+        assert private.has_saved_tensor_hooks()
+    assert not private.has_saved_tensor_hooks()
+
+
+def test_inside_a_batched_backward():
+    def look(gradient):
+        with private.outside_vmap():
+            seen.append((private.has_storage(gradient), torch.rand(2).shape))
+
+    x, seen = torch.ones(3, requires_grad=True), []
+    x.register_hook(look)
+    torch.autograd.grad(x.neg(), x, torch.eye(3), is_grads_batched=True)
+    assert seen == [(False, (2,))] and private.has_storage(x)
 
 
 def test_an_ops_parts():
@@ -267,10 +294,11 @@ def test_foreach_mul():
     assert tensors == [2, 2]
 
 
-def test_foreach_copy_and_clone():
-    (clone,) = private.foreach_clone([source := torch.ones(())])
-    private.foreach_copy_([source], [torch.tensor(2.0)])
-    assert (source, clone) == (2, 1)
+def test_foreach_copy_add_and_clone():
+    clones = private.foreach_clone(sources := [torch.ones(()) for _ in range(3)])
+    private.foreach_copy_(sources, [torch.tensor(2.0)] * 3)
+    private.foreach_add_(sources, clones)
+    assert (sources, list(clones)) == ([3] * 3, [1] * 3)
 
 
 def test_version():
@@ -279,10 +307,24 @@ def test_version():
     assert private.version(x) == 1
 
 
-def test_tensor_hooks():
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_has_hooks(register):
     x = torch.ones((), requires_grad=True)
-    handles = x.register_hook(print), x.register_post_accumulate_grad_hook(print)
-    assert private.tensor_hooks(x) == tuple((handle.id,) for handle in handles)
+    with getattr(x, register)(print):
+        assert private.has_hooks(x)
+    assert not private.has_hooks(x)
+
+
+def test_wrap_compiled_graphs():
+    def negated(graph, compile_it):
+        run = compile_it()
+        return lambda *inputs: [-run(*inputs)[0]]
+
+    ours, other = (torch.compile(nn.Tanh(), backend="eager") for _ in range(2))
+    assert dynamo.is_compiled(ours) and not dynamo.is_compiled(nn.Tanh())
+    dynamo.wrap_compiled_graphs(ours, negated)
+    x = torch.ones(())
+    assert other(x) == x.tanh() == -ours(x) and other(x) > 0
 
 
 def under(callback, function, *args):
@@ -383,14 +425,6 @@ def test_storage_at():
     assert x.sum() == 4
 
 
-def test_attributes_of_scalers_and_schedulers():
-    scaler = torch.amp.GradScaler("cpu", 4.0)
-    scaler.scale(torch.ones(()))
-    assert [vars(scaler)[name] for name in private.SCALER_STATE] == [4, True]
-    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(())], 0.5), 1)
-    assert vars(scheduler)[private.LAST_RATES] == [0.5]
-
-
 @pytest.mark.gpu
 def test_stop_allocating_to_pool():
     with pytest.raises(RuntimeError, match="not currently recording"):
@@ -409,7 +443,6 @@ def test_wrapper_tensor():
     wrapper = private.wrapper_tensor(Wrapper, (2, 3), torch.int8, "cpu")
     assert (wrapper.shape, wrapper.dtype) == ((2, 3), torch.int8)
     assert type(wrapper.neg()) is torch.Tensor
-    assert private.has_python_dispatch(wrapper) and not private.has_python_dispatch(nn.Parameter())
     leaf = private.wrapper_tensor(Wrapper, (), torch.float32, "cpu", OrderedDict({0: torch.neg}))
     torch.autograd.backward(leaf, torch.ones(()))
     assert leaf.grad == -1
@@ -436,8 +469,12 @@ def _sees_what_ddp_averages():
     model.register_forward_hook(lambda *_: seen.extend(private.parameters_of_running_ddp()))
     wrapper = nn.Sequential(model)
     private.ignore_in_ddp(wrapper, ["0.bias"])
-    private.stop_ddp_timing(ddp := DistributedDataParallel(wrapper))
+    ddp = DistributedDataParallel(wrapper)
     ddp(torch.ones(1))
+    assert private.divide_whole_buckets(ddp) and not private.divide_whole_buckets(ddp)
+    assert private.divides_by_all_ranks(ddp) and private.running_ddp() is None
+    ddp.join(divide_by_initial_world_size=False)
+    assert not private.divides_by_all_ranks(ddp)
     assert list(map(id, seen)) == [id(model.weight)] and not private.parameters_of_running_ddp()
     assert list(map(id, private.parameters_of_ddp(ddp))) == [id(model.weight)]
 

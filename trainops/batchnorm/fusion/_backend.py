@@ -18,19 +18,27 @@ def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     for tensor in inputs:
         if isinstance(tensor, Tensor) and type(tensor) not in (Tensor, nn.Parameter):
             raise NotImplementedError(f"it computes with a {type(tensor).__name__}")
-    graphs = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
-    for part in graphs:
+    for part in _graphs(module):
         for node in part.graph.nodes:
             if dynamo.is_checkpoint(node):  # which only a compiler would act on
                 given = [i for i, x in enumerate(node.args[1:]) if dynamo.CHECKPOINTED in x.meta]
-                node.target, node.args = _checkpoint, (given or [0], *node.args)
+                node.target, node.args = run_checkpoint, (given or [0], *node.args)
             elif dynamo.is_higher_order(node):
                 raise NotImplementedError(f"it calls {name_of(node)}")
         fuse_graph(part.graph)
         rewrite_squeeze_excite(part.graph)
         part.recompile()
-    nodes = [node for part in graphs for node in part.graph.nodes]
-    forward, switches_modes = module.forward, any(map(dynamo.switches_mode, nodes))
+    return runner(module, module.forward)
+
+
+def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
+    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+
+
+def runner(module: fx.GraphModule, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` runs the graph. After an error the modes are as before, and the line is noted."""
+    graphs = _graphs(module)
+    switches_modes = any(dynamo.switches_mode(node) for g in graphs for node in g.graph.nodes)
     lines = {
         type(part).forward.__code__.co_filename: {n.name: line_of(n) for n in part.graph.nodes}
         for part in graphs
@@ -50,7 +58,7 @@ def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     return run
 
 
-def _checkpoint(given: list[int], graph: Any, *inputs: Any, **options: Any) -> Any:
+def run_checkpoint(given: list[int], graph: Any, *inputs: Any, **options: Any) -> Any:
     """A subgraph takes all that it reads, and a checkpoint refuses an argument that changes."""
     others = {i: None if i in given else x for i, x in enumerate(inputs)}
 

@@ -51,8 +51,9 @@ def _trace(module: nn.Module, args: list[Tensor], found: dict[Site, Outcome]) ->
             ):
                 found[site] = outcome
 
+    forward = getattr(module.forward, "uncaptured", module.forward)
     with torch.inference_mode(False), torch.enable_grad():
-        first_graph(without_loop(module, module.forward), args, see)
+        first_graph(without_loop(module, forward), args, see)
     return any(whole)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from ..paths._call import UNTRACED
 from ..paths._sites import SITES, Site
 from ._preview import preview
-from ._tracer import TRACER
+from ._tracer import TRACER, part_of
 
 _RAN_APART = {
     "conv": "the convolution is folded only in training, in half precision and channels-last, "
@@ -24,14 +24,18 @@ class LayerReport(NamedTuple):
 
 @dataclass(frozen=True)
 class FusionReport:
-    """`layers` tells of each layer's last call, and `breaks` why a forward is not one graph."""
+    """`layers` tells of each layer's last call, and `breaks` why a forward is not one graph.
+
+    `replays` has a line for each piece of a captured module's graphs.
+    """
 
     layers: dict[str, LayerReport]
     breaks: dict[str, str]
+    replays: dict[str, list[str]]
 
     def __str__(self) -> str:
         count = sum(bool(layer.fused) for layer in self.layers.values())
-        width = max(map(len, [*self.layers, *self.breaks, "the model"]))
+        width = max(map(len, [*self.layers, *self.breaks, *self.replays, "the model"]))
         lines = [f"{count} of {len(self.layers)} layers ran fused."]
         for name, (fused, reason) in self.layers.items():
             text = "; ".join(filter(None, [fused or "unfused", reason]))
@@ -39,12 +43,19 @@ class FusionReport:
         if self.breaks:
             lines.append("These are not one graph, so their parts are traced one by one:")
         lines += [f"  {name or 'the model':{width}}  {why}" for name, why in self.breaks.items()]
+        if self.replays:
+            lines.append("Captured:")
+        for name, pieces in self.replays.items():
+            lines += [f"  {name or 'the model':{width}}  {piece}" for piece in pieces]
         return "\n".join(lines)
 
 
 def fusion_report(model: nn.Module) -> FusionReport:
-    """What ran fused in each layer's last call, and why the rest did not. Print it."""
-    tracers = {name: vars(m)[TRACER] for name, m in model.named_modules() if TRACER in vars(m)}
+    """What ran fused and replayed in the last call, and why the rest did not. Print it."""
+    modules = dict(model.named_modules())
+    parts = {name: part for name, m in modules.items() if (part := part_of(m))}
+    tracers = {name: part.tracer for name, part in parts.items() if part.tracer}
+    tracers |= {name: vars(m)[TRACER] for name, m in modules.items() if TRACER in vars(m)}
     breaks = {name: next(iter(t.failures.values())) for name, t in tracers.items() if t.failures}
     obstacles = breaks | {name: t.bypass for name, t in tracers.items() if t.bypass}
     layers = {}
@@ -54,7 +65,8 @@ def fusion_report(model: nn.Module) -> FusionReport:
         ]
         untraced = around[-1] if around else "it was called outside a fused module's forward"
         layers[name] = _layer_report(site, untraced if layer._level else "convert with fuse=True")
-    return FusionReport(layers, breaks)
+    replays = {name: lines for name, part in parts.items() if (lines := part.describe())}
+    return FusionReport(layers, breaks, replays)
 
 
 def _layer_report(site: Site, untraced: str) -> LayerReport:

@@ -22,6 +22,8 @@ from ._backend import compile_graph
 from .rules._graph import users_line
 
 TRACER = "_trainops_tracer"  # the attribute of a fused module
+# By a module's id, a weak reference to what replays its graphs: a `Part` of trainops/replay.
+CAPTURED: dict[int, Callable[[], Any]] = {}
 _MOST_TRACES = 12  # of one function, in training and again in evaluation
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
@@ -60,10 +62,11 @@ def make_entry() -> Any:
 class _Visit:
     """One call of a module. `code` is that of the entry, or None once the forward is being cut."""
 
-    __slots__ = ("code", "failures", "module", "state", "tracer")
+    __slots__ = ("code", "failures", "module", "part", "state", "tracer")
 
-    def __init__(self, tracer: Tracer, module: nn.Module) -> None:
+    def __init__(self, tracer: Tracer, module: nn.Module, part: Any) -> None:
         self.tracer, self.module, self.code = tracer, module, tracer.entry.__code__
+        self.part = part
         self.state = module.training, torch.is_grad_enabled()
         self.failures: dict[Any, str] = {}
 
@@ -77,7 +80,7 @@ _thread = threading.local()
 
 def call_override(module: nn.Module) -> Callable[..., Any] | None:
     """What stands in for a module's call. The user's own compiler gets the module as it is."""
-    if TRACER not in module.__dict__ or _is_being_traced():
+    if _is_being_traced() or (TRACER not in module.__dict__ and id(module) not in CAPTURED):
         return None
     return functools.partial(_call, module) if dynamo.callback() in (None, _on_frame) else None
 
@@ -90,8 +93,8 @@ def _is_being_traced() -> bool:
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     outer = dynamo.set_callback(None)
     try:
-        forward = module.forward
-        if not getattr(forward, "calls_run_forward", False):
+        forward, part = module.forward, part_of(module)
+        if part is None or not part.has_own_forward():  # which calls run_forward itself
             forward = functools.partial(run_forward, module, forward)
         return private.call_with_forward(module, forward, args, kwargs)
     finally:
@@ -101,13 +104,29 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def run_forward(
     module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Calls `forward`, which is the module's: fused, if the module is."""
-    if (tracer := vars(module).get(TRACER)) is None:
+    """Calls `forward`, which is the module's: fused and replayed, as far as the module is."""
+    tracer, part = vars(module).get(TRACER), part_of(module)
+    if part is None or not part.is_active():
+        return _traced_call(tracer, module, None, forward, args, kwargs)
+    with part.call():
+        forward = part.stand_in_for(forward)
+        return _traced_call(tracer or part.tracer, module, part, forward, args, kwargs)
+
+
+def part_of(module: nn.Module) -> Any:
+    reference = CAPTURED.get(id(module))
+    return reference and reference()
+
+
+def _traced_call(
+    tracer: Tracer | None, module: nn.Module, part: Any, forward: Any, args: Any, kwargs: Any
+) -> Any:
+    if tracer is None:
         return forward(*args, **kwargs)
-    tracer.bypass = _bypass(module, args)
+    tracer.bypass = _bypass(module, args, part)
     if tracer.bypass:
         return forward(*args, **kwargs)
-    outer, visit = getattr(_thread, "visit", None), _Visit(tracer, module)
+    outer, visit = getattr(_thread, "visit", None), _Visit(tracer, module, part)
     _thread.visit = visit
     try:
         result = _run(visit, forward, args, kwargs)
@@ -124,7 +143,7 @@ def _run(visit: _Visit, forward: Callable[..., Any], args: Any, kwargs: Any) -> 
             return _under(_on_frame, visit.tracer.entry, (forward, args, kwargs), {})
         except _NotWhole:
             pass
-    if not calls_layers(visit.module):
+    if not calls_layers(visit.module, visit.part is not None):
         return forward(*args, **kwargs)
     visit.code = None
     return _under(_on_frame, without_loop(visit.module, forward), args, kwargs)
@@ -138,7 +157,7 @@ def _under(callback: Any, function: Callable[..., Any], args: Any, kwargs: Any) 
         dynamo.set_callback(outer)
 
 
-def _bypass(module: nn.Module, args: tuple[Any, ...]) -> str:
+def _bypass(module: nn.Module, args: tuple[Any, ...], part: Any) -> str:
     if torch.is_inference_mode_enabled():
         return "it ran in inference mode"
     if private.is_intercepted() or torch.compiler.is_exporting() or dynamo.callback() is not None:
@@ -149,7 +168,7 @@ def _bypass(module: nn.Module, args: tuple[Any, ...]) -> str:
         return "it ran under DataParallel"
     if any(type(x) is not Tensor and isinstance(x, Tensor | torch.fx.Proxy) for x in args):
         return "its input was a tensor subclass"
-    if not module.training and not getattr(next(module.parameters(), None), "is_cuda", True):
+    if not (module.training or part or getattr(next(module.parameters(), None), "is_cuda", True)):
         return "evaluation on a CPU gains nothing from it"
     return ""
 
@@ -182,9 +201,24 @@ def _trace(visit: _Visit, place: Any, request: tuple[Any, ...]) -> Any:
     shapes = [value.shape for value in values if isinstance(value, Tensor)]
     is_dynamic = tracer.shapes.setdefault(place, shapes) != shapes
     options = {"whole": visit.code is not None, "dynamic": is_dynamic, "dry": False}
-    answer = dynamo.trace(compile_graph, request, **options)
+    answer = dynamo.trace(_compile, request, **options)
     tracer.traces[place] += 1
     return answer
+
+
+def _compile(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+    """A graph serves every module that shares its code, captured or not."""
+    parts = () if _thread.visit.part else filter(None, map(part_of, _thread.visit.module.modules()))
+    captured = {id(p) for part in parts if part.is_active() for p in part.module.parameters()}
+    if not captured.isdisjoint(map(id, inputs)):
+        raise RuntimeError("a part of it is captured")
+    fused = compile_graph(graph, inputs)
+
+    def run(*args: Any) -> Any:
+        visit = _thread.visit
+        return (visit.part.replayer(graph, bool(visit.code)) if visit.part else fused)(*args)
+
+    return run
 
 
 def _cause(error: Exception) -> str:
@@ -194,10 +228,14 @@ def _cause(error: Exception) -> str:
     return f"{cause} ({line})" if line else cause
 
 
-def calls_layers(module: nn.Module) -> bool:
-    """Whether it has batch norms of its own, or in a container such as a shortcut's."""
+def calls_layers(module: nn.Module, is_captured: bool) -> bool:
+    """Whether it has layers that gain from a graph, also in a container such as a shortcut's."""
     parts = [[*c.children()] if type(c) in _CONTAINERS else [c] for c in module.children()]
-    return any(isinstance(m, private.BatchNorm) for part in ([module], *parts) for m in part)
+    own = [module, *(m for part in parts for m in part)]
+    if any(isinstance(m, private.BatchNorm) for m in own):
+        return True
+    has_weights = any(private.own_parameters(m) and not private.children(m) for m in own)
+    return is_captured and (has_weights or any(len(part) > 3 for part in parts))
 
 
 def without_loop(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from ..stages._checks import check_count, is_untraced
 from . import _debug, _nodes, _ops, _plain
 from ._call import NO_UPDATE, Call
 from ._nccl import exchange_handle, group_of, handle_for
+from ._replayed import is_repeated
 from ._sites import note_outcome
 
 Result = TypeVar("Result", Tensor, _nodes.Statistics)
@@ -52,7 +53,7 @@ def has_all_kernels(call: Call) -> bool:
 def _eagerly(way: Callable[..., Result], call: Call, handle: int | None) -> Result:
     if handle is not None and call.x.numel() == call.x.shape[1]:
         check_count(1 if call.group is None else group_of(call.group).size())
-    if private.is_in_backward():  # activation checkpointing is repeating the forward
+    if is_repeated():
         call = call._replace(running=NO_UPDATE)
     arguments = (call,) if handle is None else (call, handle)
     if _debug.enabled and call.group is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ...runtime import _torch_private as private
+from ...runtime._exchanges import can_read
 from ._names import name_layers
 from ._sites import SITES, site_of
 
@@ -48,7 +49,7 @@ def label_of(key: Tensor | None) -> Label:
 def check_tags(tags: Tensor, own: Label, group: ProcessGroup) -> None:
     """`tags` has one for each rank."""
     agree = ((tags == 0) | (tags == own.tag)).all()
-    if tags.is_cuda:
+    if not can_read(tags):
         private.assert_async(agree, own.mismatch()[:250])  # torch's limit
     elif not agree:
         names = {site.label.tag: repr(site.label.name) for site in SITES.values() if site.label}

@@ -20,6 +20,7 @@ from ..stages._pool import Pool, max_pool
 from . import _passes, _plain
 from ._call import NO_UPDATE, Call, Inputs, Outcome
 from ._nccl import group_of, handle_for, native_op
+from ._replayed import is_repeated, skips_unused
 from ._sites import note_outcome
 
 OPERANDS = (
@@ -96,6 +97,8 @@ class _Passes(torch.autograd.Function):
             saved += [*call.inputs()[:-1], gate, call.mask, moments, *kept]
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(results[0][1])
+        ctx.set_materialize_grads(False)
+        ctx.blanks = [(y.shape, y.dtype, y.device) for y, *_ in results]
         bare = first._replace(mask=None, key=None, running=NO_UPDATE)
         ctx.call, ctx.streams = bare.with_inputs(Inputs(None)), streams
         ctx.own_edges = sum(tensor is not None for tensor in first.inputs()[:5])
@@ -103,7 +106,13 @@ class _Passes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        dys, saved, size = upstream[:-1], ctx.saved_tensors, len(Inputs._fields)
+        if all(dy is None for dy in upstream) and skips_unused():
+            return (None,) * len(ctx.needs_input_grad)
+        dys = [  # without a gradient, the other ranks still expect this one
+            torch.zeros(shape, dtype=dtype, device=device) if dy is None else dy
+            for dy, (shape, dtype, device) in zip(upstream, ctx.blanks, strict=False)
+        ]
+        saved, size = ctx.saved_tensors, len(Inputs._fields)
         each = len(saved) // len(dys)
         parts = [saved[start : start + each] for start in range(0, len(saved), each)]
         calls = [ctx.call.with_inputs(Inputs(*p[:size]))._replace(mask=p[size]) for p in parts]
@@ -111,7 +120,8 @@ class _Passes(torch.autograd.Function):
         if len(calls) == 1 and type(dys[0]) is Tensor and not _needs_exchange(ctx):
             calls = [calls[0]._replace(group=None)]
         with _on_streams(ctx.streams):
-            if torch.is_grad_enabled():
+            is_batched = type(dys[0]) is Tensor and not private.has_storage(dys[0])
+            if torch.is_grad_enabled() or is_batched:
                 found = _plain.gradients(dys, calls)
             elif len(calls) > 1:
                 found = _passes.backward(dys, moments, calls)
@@ -210,7 +220,7 @@ def _(dy: Tensor, moments: Tensor, kept: Any, group: Any, is_batch: bool, *rest:
 @torch.library.custom_op("_trainops_passes::is_first_run", mutates_args=())
 def _is_first_run(device: torch.device) -> Tensor:
     """It takes no tensor, so that the compiler merges all of a graph's calls into one."""
-    return torch.full((), not private.is_in_backward(), device=device)
+    return torch.full((), not is_repeated(), device=device)
 
 
 @_is_first_run.register_fake

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...runtime import _extension, _groups
 from ...runtime import _torch_private as private
+from ...runtime._exchanges import can_read, exchange
 from ..stages import _arithmetic
 from ..stages._activations import IDENTITY
 from ..stages._checks import check_count
@@ -56,7 +57,7 @@ def _gather(rows: Tensor, call: Call) -> Tensor:
         if label.tag:
             check_tags(rows[:, 0].frac(), label, group)
         rows[:, 0].floor_()
-    if rows.is_cuda:
+    if not can_read(rows):
         private.assert_async(rows[:, 0].sum() != 1, "SyncBN needs more than 1 value per channel")
     else:
         check_count(rows[:, 0].sum().item())
@@ -104,4 +105,4 @@ def _add_up(sums: Tensor, call: Call) -> None:
     if not call.batch_statistics:
         sums.zero_()
     elif call.group is not None:
-        dist.all_reduce(sums, group=group_of(call.group))
+        exchange(dist.all_reduce, group_of(call.group), sums)

@@ -100,6 +100,9 @@ inline Tensor matching(const Tensor& other, const Tensor& x, const char* name) {
   return same ? other : allocate_like(x).copy_(other);
 }
 
+// Set while trainops/replay records a graph or computes one again. It then takes the exchanges.
+inline thread_local bool hands_over = false;
+
 // Work on one device's current stream, for a layer of `channels`.
 class Launcher {
  public:
@@ -108,10 +111,12 @@ class Launcher {
   // Sums `sums` over the ranks. Then `launch(receipt)` must sign the receipt, if there is one.
   template <typename Launch>
   void share_sums(const Tensor& sums, Exchange* exchange, Launch launch) {
-    if (exchange) exchange->all_reduce(doubles(sums), row_length(), stream_);
+    collective(sums, exchange, false);
     with_receipt(exchange, launch);
   }
   void sign(int* receipt) const;
+  // An exchange that was handed over, between two replayed graphs.
+  static void exchange_alone(const Tensor& rows, int64_t handle, int64_t channels, bool gathers);
 
  protected:
   Launcher(const Tensor& x, int64_t channels);
@@ -129,10 +134,12 @@ class Launcher {
   Running running_of(const Buffers& buffers, const Tensor& x, Tensor& batches_before) const;
   Residual residual_of(const Addend& addend, const Tensor& values) const;
 
-  // A captured collective gets no receipt: capture_step watches whole replays.
+  // An all-gather of `rows`, or their sum over the ranks.
+  void collective(const Tensor& rows, Exchange* exchange, bool gathers);
+  // A collective in the user's own CUDA graph gets no receipt.
   template <typename Launch>
   void with_receipt(Exchange* exchange, Launch launch) {
-    int* receipt = exchange && !capturing_ ? exchange->blank_receipt() : nullptr;
+    int* receipt = exchange && !capturing_ && !hands_over ? exchange->blank_receipt() : nullptr;
     launch(receipt);
     if (receipt) exchange->await(receipt);
   }

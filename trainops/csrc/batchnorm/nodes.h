@@ -11,6 +11,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "../node.h"
 #include "folded.h"
@@ -21,6 +22,14 @@ namespace trainops::batchnorm {
 using torch::autograd::Node;
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
+
+// The backward pass in which a replayed graph has sent no gradient to an input. Autograd would not
+// have come to the layers before that input, so they make no exchange.
+inline std::atomic<int> pass_with_unused{-2};
+
+inline bool skips_unused() {
+  return pass_with_unused == torch::autograd::get_current_graph_task_id();
+}
 
 // What the output's node leaves for the exchange.
 struct Share {
@@ -107,7 +116,8 @@ struct SyncBNStatisticsBackward : Node {
       results.push_back(value.isNone() ? Tensor() : value.toTensor());
     }
     // There the convolution's come before the layer's.
-    std::rotate(results.begin() + kWeight, results.begin() + kWeight + 2, results.begin() + kOutputs);
+    const auto learned = results.begin() + kWeight;
+    std::rotate(learned, learned + 2, results.begin() + kOutputs);
     return results;
   }
 
@@ -121,8 +131,11 @@ struct SyncBNStatisticsBackward : Node {
     const Pass own = std::move(pass());
     pass_.reset();
     if (is_plain) {
+      if (!dmoments.defined() && own.plain_share.empty() && skips_unused())
+        return variable_list(kOutputs);
       return apply_plainly(own, dmoments.defined() ? dmoments : moments.new_zeros(moments.sizes()));
     }
+    if (!own.share && skips_unused()) return variable_list(kOutputs);
     TORCH_CHECK(own.share, name(), " runs only after SyncBNBackward.");
     const Share& share = *own.share;
     const Collected& total = share.collected;
@@ -218,6 +231,10 @@ struct SyncBNBackward : Node {
 
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
+    const auto is_given = [](const Tensor& gradient) { return gradient.defined(); };
+    if (skips_unused() && std::none_of(grads.begin(), grads.end(), is_given)) {
+      return variable_list(num_outputs());
+    }
     if (!inner) return apply_to(static_cast<Statistics&>(*next_edge(kStatistics).function), grads);
     if (at::GradMode::is_enabled()) release_inner_after_this_pass();
     variable_list outputs = apply_to(*inner, grads);

@@ -190,7 +190,8 @@ std::tuple<Tensor, Optional> begin(const Tensor& x, const Optional& convolution_
   return {moments, folded.kept()};
 }
 
-// The second half, once for each first. Gradients for the residual and the slopes need one for the moments.
+// The second half, once for each first. The residual and the slopes get a gradient only if the
+// moments do.
 Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAINOPS_SETTINGS,
               Window window, TRAINOPS_ADDEND) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
@@ -300,6 +301,9 @@ TORCH_LIBRARY(_trainops_batchnorm, m) {
   });
   m.def("close_exchange", [](int64_t handle) { Exchange::from_handle(handle)->close(); });
   m.def("waited", [](int64_t handle) { return Exchange::from_handle(handle)->waited(); });
+  m.def("exchange", &Launcher::exchange_alone);
+  m.def("hand_over", [](bool is_on) { hands_over = is_on; });
+  m.def("skip_unused", [](int64_t pass) { pass_with_unused = int(pass); });
   m.def("sync_bn", &sync_bn);
   m.def("begin", &begin);
   m.def("finish", &finish);

@@ -1,5 +1,6 @@
 #include "tensors.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/Pool.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 
@@ -54,13 +55,32 @@ Residual Launcher::residual_of(const Addend& addend, const Tensor& values) const
 Tensor Launcher::share_moments(const Tensor& rows, const Buffers& buffers, Exchange* exchange) {
   Tensor batches_before, moments = allocate({row_length()}, at::kDouble, rows);
   const Running running = running_of(buffers, rows, batches_before);
-  if (exchange) exchange->all_gather(doubles(rows), row_length(), stream_);
+  collective(rows, exchange, true);
   with_receipt(exchange, [&](int* receipt) {
     merge_moments(doubles(rows), rows.size(0), channels_, running, label_, doubles(moments),
                   receipt, stream_);
     C10_CUDA_KERNEL_LAUNCH_CHECK();
   });
   return moments;
+}
+
+void Launcher::collective(const Tensor& rows, Exchange* exchange, bool gathers) {
+  if (!exchange) return;
+  if (!hands_over) {
+    return gathers ? exchange->all_gather(doubles(rows), row_length(), stream_)
+                   : exchange->all_reduce(doubles(rows), row_length(), stream_);
+  }
+  if (exchange->size == 1) return;
+  torch::jit::Stack stack{rows, exchange->handle, channels_, gathers};
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_trainops_passes::hand_over", "");
+  op.callBoxed(stack);
+}
+
+void Launcher::exchange_alone(const Tensor& rows, int64_t handle, int64_t channels, bool gathers) {
+  Launcher launcher(rows, channels);
+  Exchange* const exchange = Exchange::from_handle(handle);
+  launcher.collective(rows, exchange, gathers);
+  launcher.with_receipt(exchange, [&](int* receipt) { launcher.sign(receipt); });
 }
 
 void Launcher::sign(int* receipt) const {
@@ -140,27 +160,32 @@ Workspace Stages::workspace() {
     unsigned long long capture;
   };
   // Never freed, and not from torch's allocator, which may be filling a graph's private pool.
-  const auto with_zero_tickets = [&](int64_t bytes) {
+  const auto with_zero_tickets = [&](int64_t bytes, cudaStream_t stream) {
     const c10::cuda::CUDAStreamCaptureModeGuard allows_it(cudaStreamCaptureModeRelaxed);
     void* memory;
     C10_CUDA_CHECK(cudaMalloc(&memory, bytes));
-    C10_CUDA_CHECK(cudaMemsetAsync(memory, 0, kTicketBytes, stream_));
+    C10_CUDA_CHECK(cudaMemsetAsync(memory, 0, kTicketBytes, stream));
+    if (stream != stream_) C10_CUDA_CHECK(cudaStreamSynchronize(stream));
     return static_cast<unsigned*>(memory);
   };
   static std::mutex mutex;
   static std::map<std::pair<c10::DeviceIndex, cudaStream_t>, OfStream> streams;
   const std::lock_guard<std::mutex> lock(mutex);
   OfStream& own = streams[{x_.get_device(), stream_}];
-  if (!capturing_) {
-    if (!own.eager) own.eager = with_zero_tickets(kTicketBytes + kBytes);
+  // So do the graphs that we record on one stream.
+  if (!capturing_ || hands_over) {
+    if (!own.eager) {
+      own.eager =
+          with_zero_tickets(kTicketBytes + kBytes, capturing_ ? cudaStreamPerThread : stream_);
+    }
     return {own.eager, own.eager + kTickets};
   }
-  // A graph may be replayed on any stream, beside anything, so it brings its own.
+  // The user's graph may be replayed on any stream, beside anything, so it brings its own.
   cudaStreamCaptureStatus status;
   unsigned long long capture;
   C10_CUDA_CHECK(cudaStreamGetCaptureInfo(stream_, &status, &capture));
   if (!own.captured || own.capture != capture)
-    own = {own.eager, with_zero_tickets(kTicketBytes), capture};
+    own = {own.eager, with_zero_tickets(kTicketBytes, stream_), capture};
   captured_partials_ = allocate({kBytes}, at::kByte, x_);
   return {own.captured, captured_partials_.data_ptr()};
 }
@@ -264,7 +289,7 @@ std::tuple<Tensor, Tensor> Stages::forward(const Addend& addend, const Settings&
                                            Exchange* exchange) {
   if (!batch_statistics) return transform(addend, {}, settings, buffers);
   const Tensor rows = collect_moments(settings.activation, exchange);
-  if (exchange) exchange->all_gather(doubles(rows), row_length(), stream_);
+  collective(rows, exchange, true);
   std::tuple<Tensor, Tensor> result;
   with_receipt(exchange, [&](int* receipt) {
     result = transform(addend, rows, settings, buffers, receipt);

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...runtime import _torch_private as private
 from ...runtime._dtypes import wide
+from ...runtime._exchanges import can_read
 from ...runtime._instances import instances_of
 
 REPORT_SIZE = 4  # both lower ends, then both upper ends negated, so that one maximum joins reports
@@ -49,7 +50,7 @@ def check_reports(reports: Tensor, own: Tensor) -> None:
     """`reports` has a row for each rank."""
     ends = reports.amax(0)
     overlap = ends[:2] <= -ends[2:]
-    if reports.is_cuda or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not can_read(reports):
         private.assert_async(overlap.all(), _EITHER)
     elif not overlap.all():
         own.fill_(-math.inf)  # so that a program can load a checkpoint and go on

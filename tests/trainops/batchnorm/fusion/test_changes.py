@@ -29,6 +29,7 @@ class Parts(nn.Module):
         self.conv, self.bn = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
         self.shortcut = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
         self.act, self.prelu, self.drop = nn.ReLU(True), nn.PReLU(4), nn.Dropout(0.0)
+        self.drop.__class__ = type("Dropout", (nn.Dropout,), {})  # which a change may patch
         self.pool, self.extra = nn.AdaptiveAvgPool2d(1), None
         self.flag, self.gain, self.calls = False, 0.5, 0
 
@@ -39,7 +40,6 @@ class Parts(nn.Module):
 def block_of(*lines):
     """A class of its own, whose forward has these lines."""
     names = {"F": F, "torch": torch, "negate": negate, "Doubled": Doubled, "curve": F.silu}
-    names["__name__"] = "user"
     exec("def forward(self, x):\n" + "".join(f"    {line}\n" for line in lines), names)
     return type("Block", (Parts,), {"forward": names["forward"]})()
 
@@ -109,6 +109,7 @@ CHANGES = [
     lambda b: setattr(type(b), "scale", lambda self, z, gain: z + gain),
     _swap_order,
     _patch_class,
+    lambda b: setattr(type(b.drop), "forward", lambda self, z: z * 2),
     lambda b: setattr(b.bn, "eps", 0.3),
     lambda b: setattr(b.bn, "momentum", 0.7),
     lambda b: b.bn.requires_grad_(False),

@@ -48,7 +48,7 @@ class Parts(nn.Module):
 
 
 def written(*lines):
-    names = {"F": F, "torch": torch, "__name__": "user"}
+    names = {"F": F, "torch": torch}
     exec("def forward(self, x):\n" + "".join(f"    {line}\n" for line in lines), names)
     return type("Written", (Parts,), {"forward": names["forward"]})()
 

@@ -12,6 +12,8 @@ from torchvision.models.resnet import BasicBlock
 import trainops
 from tests.trainops.batchnorm.reference import randomise
 
+from .stand_in import replaying_on_the_cpu
+
 STEPS, CLASSES = 50, 5
 
 
@@ -74,12 +76,12 @@ class Rig:
         return step
 
 
-def compare(loop, device, least_replays=30, warns=None):
+def compare(loop, device, least_replays=30):
     """`loop(rig)` returns (losses, whatever else must be equal). Returns the capture's stats."""
     results = []
     for rig in Rig(device, True), Rig(device, False):
         torch.manual_seed(0)
-        with warnings.catch_warnings(record=True, action="always") as said:
+        with warnings.catch_warnings(record=True, action="always") as said, replaying_on_the_cpu():
             losses, rest = loop(rig)
         losses = torch.stack(losses)
         if rig.ranks > 1 and not rig.is_reference:
@@ -89,11 +91,5 @@ def compare(loop, device, least_replays=30, warns=None):
     torch.testing.assert_close(results[1], results[0], rtol=1e-8, atol=1e-8)
     ours = [str(w.message) for w in said if "trainops" in str(w.message)]
     stats = rig.captured.stats
-    if device == "cpu":
-        assert stats.replays == 0 and not ours
-    else:
-        assert stats.replays >= least_replays, stats
-        assert len(ours) == (warns is not None) and all(part in ours[0] for part in warns or ()), (
-            ours
-        )
+    assert stats.replays >= least_replays and not ours, (stats, ours)
     return stats

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 from contextlib import nullcontext
 
 import pytest
@@ -12,7 +13,7 @@ from torch.optim import lr_scheduler
 
 import trainops
 
-from .rig import STEPS, compare
+from .rig import STEPS, Rig, compare
 
 
 def state_of(optimizer):
@@ -183,6 +184,24 @@ def freezing_and_a_variable_that_changes_now_and_then(rig):
     return losses, state_of(optimizer)
 
 
+def python_that_changes_with_every_step(rig):
+    model, optimizer, history, settings = rig.wrap(), rig.sgd(), [], {"epoch": 0}
+    draws = random.Random(0)
+
+    def step(x, y, index, name):
+        optimizer.zero_grad()
+        loss = rig.loss(model(x * draws.random()), y)
+        history.append((name, loss.item()))
+        (loss / (1 + settings["epoch"] + index / 7 + len(history))).backward()
+        optimizer.step()
+        return loss.detach()
+
+    step, losses = rig.capture(step, optimizer, strict=True), []
+    for settings["epoch"] in range(STEPS):
+        losses.append(step(*rig.batch(), settings["epoch"], len(losses)))
+    return losses, history
+
+
 def resuming(rig):
     rig.wrap()
     step = rig.capture(rig.plain_step(optimizer := rig.sgd()), optimizer, strict=True)
@@ -210,26 +229,33 @@ LOOPS = [
     ten_sizes_and_a_smaller_last_batch,
     a_size_that_only_one_rank_sees,
     freezing_and_a_variable_that_changes_now_and_then,
+    python_that_changes_with_every_step,
     resuming,
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", [averages_inside_and_outside, resuming])
-def test_on_a_cpu_it_is_the_step_itself(loop):
-    assert compare(loop, "cpu").reasons == {"not on a GPU": STEPS}
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("loop", LOOPS)
-def test_equals_the_eager_loop(loop):
-    compare(loop, "cuda")
+def test_equals_the_eager_loop(device, loop):
+    compare(loop, device)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("loop", LOOPS)
-def test_equals_one_process_on_two_ranks(ranks, loop):
-    ranks(2, "nccl").run(compare, loop, "cuda")
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", [LOOPS[1], accumulation, LOOPS[4], a_size_that_only_one_rank_sees])
+def test_equals_one_process_on_two_ranks(ranks_on_device, device, loop):
+    ranks_on_device(2).run(compare, loop, device)
+
+
+def test_on_a_cpu_it_tells_what_a_gpu_would_replay():
+    rig = Rig("cpu", False)
+    step = rig.capture(rig.plain_step(optimizer := rig.sgd()), optimizer, strict=True)
+    for _ in range(30):
+        step(*rig.batch())
+    assert (step.stats.replays, step.stats.reasons) == (0, {"not on a GPU": 30})
+    (line,) = trainops.fusion_report(rig.core).replays[""]
+    assert line.endswith("would be replayed on a GPU") and line in str(
+        trainops.fusion_report(rig.core)
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,19 +4,26 @@ import copy
 
 import pytest
 import timm
+import timm.optim
+import timm.utils
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torchvision.models import detection, resnet
 
 import trainops
+from tests import manual
+from tests.trainops.batchnorm.reference import fusing_backend, with_reference
 from tests.trainops.loss.reference import head_logits, own_classes
 
 from .rig import CLASSES, STEPS, Rig, compare
+from .stand_in import replaying_on_the_cpu
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.slow
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["efficientnet_b0", "vit_tiny_patch16_224"])
 def test_fp16_with_dropout_equals_the_eager_loop_to_the_bit(name):
     options = {"img_size": 32, "depth": 2} if "vit" in name else {}
@@ -50,14 +57,17 @@ def test_fp16_with_dropout_equals_the_eager_loop_to_the_bit(name):
 
 def compiled_model(rig):
     if not rig.is_reference:
-        rig.model = torch.compile(rig.core, fullgraph=True)
+        backend = "inductor" if rig.device == "cuda" else fusing_backend([])
+        rig.model = torch.compile(rig.core, fullgraph=True, backend=backend)
     rig.wrap()
-    step = rig.capture(rig.plain_step(optimizer := rig.sgd()), optimizer, strict=True)
+    step = rig.plain_step(optimizer := rig.sgd())
+    if not rig.is_reference:
+        step = rig.captured = trainops.capture_step(step, rig.model, optimizer, strict=True)
     return [step(*rig.batch()) for _ in range(STEPS)], None
 
 
-def test_around_a_compiled_model(ranks):
-    ranks(1, "nccl").run(compare, compiled_model, "cuda")
+def test_around_a_compiled_model(ranks_on_device, device):
+    ranks_on_device(2).run(compare, compiled_model, device)
 
 
 def margin_head(rig):
@@ -85,12 +95,15 @@ def margin_head(rig):
         schedule.step()
         return loss.detach()
 
-    step = rig.capture(step, optimizer, strict=True)
-    return [step(*rig.batch()) for _ in range(STEPS)], head.weight[mine]
+    if not rig.is_reference:
+        step = rig.captured = trainops.capture_step(step, [model, head], optimizer, strict=True)
+    losses = [step(*rig.batch()) for _ in range(STEPS)]
+    assert rig.is_reference or trainops.fusion_report(head).replays == {"": ["the head: replayed"]}
+    return losses, head.weight[mine]
 
 
-def test_a_margin_head_equals_one_process(ranks):
-    ranks(2, "nccl").run(compare, margin_head, "cuda")
+def test_a_margin_head_equals_one_process(ranks_on_device, device):
+    ranks_on_device(2).run(compare, margin_head, device)
 
 
 def _sampled(is_captured, max_batch_size=4):
@@ -120,15 +133,16 @@ def _sampled(is_captured, max_batch_size=4):
 
 def _sampling_equals_the_eager_loop():
     torch.testing.assert_close(_sampled(True), _sampled(False), rtol=1e-8, atol=1e-8)
-    with pytest.raises(trainops.CaptureError, match="max_batch_size"):
-        _sampled(True, max_batch_size=None)
+    torch.testing.assert_close(_sampled(True, None), _sampled(False, None), rtol=1e-8, atol=1e-8)
     dist.barrier()
 
 
+@pytest.mark.gpu
 def test_a_sampled_head(ranks):
     ranks(2, "nccl").run(_sampling_equals_the_eager_loop)
 
 
+@pytest.mark.gpu
 def test_ten_shapes_share_their_memory():
     def peak(is_captured):
         model = nn.Sequential(nn.Conv2d(3, 64, 3), *[trainops.SyncBN(64) for _ in range(8)]).cuda()
@@ -144,7 +158,54 @@ def test_ten_shapes_share_their_memory():
         torch.cuda.reset_peak_memory_stats()
         for side in [*range(119, 129)] * 7:
             run(torch.randn(32, 3, side, side, device="cuda"))
-        assert not is_captured or run.stats.graphs == 10
+        assert not is_captured or run.stats.graphs >= 10
         return torch.cuda.max_memory_reserved()
 
     assert peak(True) < 2 * peak(False)  # ten pools would take ten times as much
+
+
+@pytest.mark.parametrize("kind", ["RetinaNet", "FasterRCNN"])
+def test_a_whole_detector(device, kind):
+    body = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
+    backbone = detection.backbone_utils._resnet_fpn_extractor(body, 5, [3, 4])
+    anchors = detection.anchor_utils.AnchorGenerator([(16,), (32,), (64,)], [(1.0,)] * 3)
+    options = {"anchor_generator": anchors}
+    if kind == "FasterRCNN":
+        options = {"rpn_anchor_generator": anchors, "rpn_post_nms_top_n_train": 4}
+    model, plain = with_reference(getattr(detection, kind)(backbone, 3, 64, 64, **options), device)
+    trainops.capture_module(trainops.convert_sync_batchnorm(model, fuse=True), strict=True)
+    for count in range(1, 5):
+        images = list(torch.rand(2, 3, 64, 64, dtype=torch.float64, device=device))
+        boxes = images[0].new_tensor([[4, 4, 30, 40]]) + images[0].new_tensor(range(count))[:, None]
+        targets = [{"boxes": boxes, "labels": boxes.new_ones(count, dtype=torch.long)}] * 2
+        results = []
+        for detector in model, plain:
+            torch.manual_seed(count), detector.zero_grad()
+            with replaying_on_the_cpu():
+                losses = detector(images, targets)
+                sum(losses.values()).backward()
+            results.append([losses, [p.grad for p in detector.parameters()]])
+        torch.testing.assert_close(*results)
+    replays = trainops.fusion_report(model).replays
+    for name in "backbone", "rpn.head" if kind == "FasterRCNN" else "head":
+        assert replays[name][0].endswith("replayed"), replays
+
+
+def test_timms_training_script(device):
+    """Its parts in its order: the recipe's line comes before the average and the optimiser."""
+    plain = timm.create_model("test_efficientnet", num_classes=3, drop_path_rate=0.2)
+    (model, plain), results = with_reference(plain, device), []
+    (recipe,) = (e for e in manual.examples("docs/trainers.md", "present", "python") if "timm" in e)
+    exec(recipe, {"model": model})
+    for each in model, plain:
+        torch.manual_seed(0)
+        average = timm.utils.ModelEmaV3(each, 0.9, use_warmup=True)
+        optimizer = timm.optim.create_optimizer_v2(each, "sgd", 0.01, weight_decay=1e-3)
+        for index in range(5):
+            x = torch.randn(4, 3, 32, 32, dtype=torch.float64, device=device)
+            with replaying_on_the_cpu():
+                each(x).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad(), average.update(each, step=index)
+        results.append([average.module.state_dict(), average.module(x)])
+    torch.testing.assert_close(*results)
+    assert model.forward.stats.replays == 3

@@ -1,0 +1,225 @@
+"""A replayed call, and the autograd node that stands for it.
+
+A backward that was not recorded, such as a second one or one under `create_graph`, computes the
+call again eagerly: from its inputs, its random state and what its exchanges received.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..batchnorm.paths._replayed import handing_over, skip_unused
+from ..runtime import _torch_private as private
+from . import _gradients
+from ._lanes import Lane
+from ._recording import Demand, Recording, copies_of
+
+_AGREEMENT = timedelta(seconds=60)
+_agreements: Counter[str] = Counter()  # by the name of the group
+
+
+class Call:
+    """`on_miss` is told what a backward asked for that was not recorded; None for a derivative."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        recording: Recording,
+        inputs: Sequence[Any],
+        written: Sequence[int],
+        on_miss: Callable[[Demand | None], None],
+    ) -> None:
+        self.lane, self.recording, self.inputs = lane, recording, inputs
+        self.written, self.on_miss = written, on_miss
+
+    def run(self) -> list[Any]:
+        recording, device = self.recording, self.lane.device.type
+        if any(recording.has_gradient):
+            self.random_state = self.lane.generator.get_state()
+            self.autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+            self.before, self.received = recording.before, recording.received
+            self.buckets = _gradients.buckets_of_running_ddp()
+            self.sources = [self.inputs[place] for place in recording.differentiable]
+            self.lane.user = weakref.ref(self)
+            outputs = _Replayed.apply(self, *self.sources)
+            self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
+            self.versions, self.addresses = self._versions(), self._addresses()
+        else:
+            with torch.no_grad():
+                outputs = self.forward()
+        values = [*self.inputs, *outputs, *recording.values]
+        return [values[place] for place in recording.results]
+
+    def _versions(self) -> list[int]:
+        return list(map(private.version, self.tensors))
+
+    def _addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self.tensors))
+
+    def forward(self) -> tuple[Tensor, ...]:
+        recording, inputs = self.recording, self.inputs
+        for place, own in recording.staged.items():
+            _once(own).copy_(_once(inputs[place]))
+        for action in recording.forward:
+            action()
+        for place in recording.written_back:
+            _once(inputs[place].data).copy_(_once(recording.staged[place]))
+        if self.written:
+            torch.autograd.graph.increment_version([inputs[place] for place in self.written])
+        return tuple([y.clone() for y in recording.outputs])
+
+    def backward(self, upstream: Sequence[Any], edges: Any) -> list[Tensor | None]:
+        recording, used = self.recording, tuple([g is not None for g in upstream])
+        if not any(used):
+            return [None] * len(self.sources)
+        is_plain = private.wants_all_gradients()
+        needed = None if is_plain else tuple(private.will_run(node) for node, _ in edges)
+        demand = Demand(
+            None if used == recording.has_gradient else used,
+            None if needed is None or all(needed) else needed,
+        )
+        changed = self._changed_inputs()
+        is_recorded = (
+            self.lane.user() is self
+            and demand == recording.demand
+            and not torch.is_grad_enabled()
+            and all(g is None or private.has_storage(g) for g in upstream)
+            and self._addresses() == self.addresses
+        )
+        if not is_recorded:
+            self.on_miss(None if torch.is_grad_enabled() else demand)
+            return self._compute_again(upstream, demand, changed)
+        for index, own in recording.upstream.items():
+            own.copy_(upstream[index])
+        self._leave_lane(may_return=demand != Demand() or private.keeps_graph())
+        for action in recording.backward:
+            action()
+        if is_plain:
+            return _gradients.accumulate(self.sources, recording.gradients, self.buckets)
+        return _gradients.copied(len(self.sources), recording.gradients)
+
+    def _changed_inputs(self) -> list[int]:
+        if self._versions() == self.versions:
+            return []
+        places = [place for place, x in enumerate(self.inputs) if isinstance(x, Tensor)]
+        triples = zip(places, self._versions(), self.versions, strict=True)
+        changed = [place for place, now, then in triples if now != then]
+        for place in self.recording.saved.intersection(changed):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {list(self.inputs[place].shape)}, which a "
+                "captured module read."
+            )
+        return changed
+
+    def _leave_lane(self, may_return: bool) -> None:
+        if self.lane.user() is not self:
+            return
+        if may_return:
+            copies = copies_of([*self.before.values(), *self.received])
+            self.received = copies[len(self.before) :]
+            self.before = dict(zip(self.before, copies, strict=False))
+        else:
+            self.inputs = self.tensors = ()  # type: ignore[assignment]
+        self.lane.vacate()
+
+    def _compute_again(
+        self, upstream: Sequence[Any], demand: Demand, changed: list[int]
+    ) -> list[Tensor | None]:
+        recording, lane, create_graph = self.recording, self.lane, torch.is_grad_enabled()
+        if create_graph:
+            _require_all_ranks(recording.groups)
+        before = dict(self.before)
+        if lane.user() is self and not create_graph:
+            before = {p: x for p, x in recording.staged.items() if p in changed} | before
+        if set(changed) - before.keys():
+            raise RuntimeError(
+                "this backward must compute a captured module again, and a tensor that it read has "
+                "since been changed in place. Change a copy, or leave that module uncaptured."
+            )
+        inputs = list(self.inputs)
+        for place, copy in zip(before, copies_of(list(before.values())), strict=True):
+            inputs[place] = copy
+        self._leave_lane(may_return=True)
+        received, state = iter(self.received), lane.generator.get_state()
+        with (
+            torch.enable_grad(),
+            private.outside_vmap(),
+            torch.autocast(lane.device.type, *self.autocast, cache_enabled=False),
+            handing_over(lambda _, __, tensors: _receive(tensors[0], next(received))),
+        ):
+            for place in recording.differentiable:
+                x = inputs[place]
+                is_linked = create_graph and x.requires_grad
+                inputs[place] = x.view_as(x) if is_linked else x.detach().requires_grad_()
+            lane.generator.set_state(self.random_state)
+            try:
+                results = recording.function(*inputs)
+            finally:
+                lane.generator.set_state(state)
+        wanted = demand.inputs or [True] * len(self.sources)
+        sources = [inputs[place] for place in compress(recording.differentiable, wanted)]
+        used = [index for index, gradient in enumerate(upstream) if gradient is not None]
+        ys, gs = [results[recording.made[i]] for i in used], [upstream[i] for i in used]
+        found = iter(
+            torch.autograd.grad(ys, sources, gs, create_graph=create_graph, allow_unused=True)
+        )
+        return [next(found) if is_in else None for is_in in wanted]
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, outputs = call, call.forward()
+        pairs = zip(outputs, call.recording.has_gradient, strict=True)
+        ctx.mark_non_differentiable(*(y for y, has_gradient in pairs if not has_gradient))
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        call = ctx.call
+        if call is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True."
+            )
+        found = call.backward(upstream, ctx.next_functions)
+        if any(g is None and not x.is_leaf for g, x in zip(found, call.sources, strict=True)):
+            skip_unused()
+        if not call.inputs:
+            ctx.call = None
+        return None, *found
+
+
+def _once(tensor: Tensor) -> Tensor:
+    """Without the repeats of an expanded dimension."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None if s else 1) for s in strides)] if 0 in strides else tensor
+
+
+@torch.no_grad()
+def _receive(rows: Tensor, received: Tensor) -> None:
+    rows.copy_(received)
+
+
+def _require_all_ranks(groups: Sequence[ProcessGroup]) -> None:
+    """The second derivative of a call that is computed again makes more exchanges."""
+    for group in groups:
+        _agreements[group.group_name] += 1
+        prefix, store = f"trainops/again/{_agreements[group.group_name]}", group.get_group_store()
+        store.set(f"{prefix}/{group.rank()}", "")
+        try:
+            store.wait([f"{prefix}/{rank}" for rank in range(group.size())], _AGREEMENT)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "this rank replayed a SyncBN before a backward with create_graph, and another "
+                "did not. Take that derivative in the first step too, which keeps the module "
+                "eager on all ranks."
+            ) from error
