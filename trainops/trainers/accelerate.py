@@ -12,19 +12,33 @@ from ..head._classifier import heads_of
 from ..head.shards._holders import splits_of
 from ..head.shards._optimizer_state import as_own, parameters_of
 from ..head.shards._split import Split
+from ..replay._capture import Capture, capture_always
 from ..training._clipping import clip_parameters
 from ..training._whole import whole_states
-from ._adopt import adopt
+from ._adopt import adopt, convert_unless_done
 
 __all__ = ["Accelerator"]
 
 
 class Accelerator(accelerate.Accelerator):
-    """Leaves heads out of DDP, clips by the norm of all classes, and saves them all."""
+    """Converts, fuses and captures each model. Keeps heads out of DDP, and clips and saves them.
+
+    Args:
+        sync_batchnorm: False leaves the batch norms as they are.
+        capture: False replays nothing.
+    """
 
     _holding: tuple[nn.Module, ...] = ()  # the prepared models that hold classes
     _stepping: tuple[Optimizer, ...] = ()
     _is_saving = False
+    _captures: tuple[Capture, ...] = ()
+    sync_batchnorm = capture = True
+
+    def __init__(
+        self, *args: Any, sync_batchnorm: bool = True, capture: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.sync_batchnorm, self.capture = sync_batchnorm, capture
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         for model in (arg for arg in args if isinstance(arg, nn.Module)):
@@ -33,6 +47,7 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._adopt(model)
+        self._speed_up(model)
         if heads_of(model) == [model]:  # DDP refuses a module with nothing to average
             return super().prepare_model(model, *args[:1], **kwargs | {"evaluation_mode": True})
         return super().prepare_model(model, *args, **kwargs)
@@ -47,7 +62,7 @@ class Accelerator(accelerate.Accelerator):
         return super().prepare_optimizer(optimizer, *args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
-        self._holding = self._stepping = ()
+        self._holding = self._stepping = self._captures = ()
         return super().free_memory(*objects)
 
     def clip_grad_norm_(
@@ -83,12 +98,23 @@ class Accelerator(accelerate.Accelerator):
     def _splits(self) -> dict[Tensor, Split]:
         return splits_of(nn.ModuleList(self._holding))
 
+    def _replicates(self) -> bool:
+        kind = self.distributed_type.value
+        return kind == "NO" or kind.startswith("MULTI_")
+
+    def _speed_up(self, model: nn.Module) -> None:
+        if self.sync_batchnorm and self._replicates():
+            convert_unless_done(model, {"fuse": True})
+        is_new = not any(model in capture.models for capture in self._captures)
+        if self.capture and self._replicates() and is_new:
+            self._captures += (capture_always(model),)
+
     def _adopt(self, model: nn.Module) -> None:
         model = self.unwrap_model(model) if hasattr(model, "module") else model
         if model in self._holding or not splits_of(model):
             return
-        kind = self.distributed_type.value
-        if kind != "NO" and not kind.startswith("MULTI_"):
+        if not self._replicates():
+            kind = self.distributed_type.value
             raise ValueError(
                 f"{kind} would take a rank's classes to be the same on all ranks. Train a model "
                 "with a sharded head under DDP, or with fully_shard in a loop of your own."

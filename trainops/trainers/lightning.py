@@ -1,6 +1,5 @@
 """Lightning's `Trainer(plugins=SyncBNPlugin(), strategy=ShardedHeadStrategy())`."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,24 +13,32 @@ from torch.optim import Optimizer
 from ..batchnorm import convert_sync_batchnorm, revert_sync_batchnorm
 from ..head.shards._holders import splits_of
 from ..head.shards._optimizer_state import as_own, parameters_of
+from ..replay import capture_module
 from ..training._clipping import clip_parameters
 from ..training._whole import whole_states
-from ._adopt import adopt
+from ._adopt import adopt, conversion_options
 
 __all__ = ["ShardedHeadStrategy", "SyncBNPlugin"]
 
 
 class SyncBNPlugin(LayerSync):
-    """In place of `sync_batchnorm=True`. Takes the keywords of `convert_sync_batchnorm`."""
+    """In place of `sync_batchnorm=True`: converts, fuses and captures the model for `fit`.
 
-    def __init__(self, **options: Any) -> None:
-        inspect.signature(convert_sync_batchnorm).bind(None, **options)  # before the ranks start
-        self._options = options
+    Takes the keywords of `convert_sync_batchnorm`.
+    """
+
+    def __init__(self, *, capture: bool = True, **options: Any) -> None:
+        self._captures, self._options = capture, conversion_options(options)
+        self._has_captured = False
 
     def apply(self, model: nn.Module) -> nn.Module:
-        return convert_sync_batchnorm(model, **self._options)
+        convert_sync_batchnorm(model, **self._options)
+        self._has_captured = self._captures and "forward" not in vars(model)
+        return capture_module(model) if self._has_captured else model
 
     def revert(self, model: nn.Module) -> nn.Module:
+        if self._has_captured:
+            vars(model).pop("forward", None)
         return revert_sync_batchnorm(model)
 
 

@@ -49,12 +49,15 @@ class _UseOfCount:
 
 
 class Trainer(transformers.Trainer):
-    """Takes the step of one process. It leaves heads out of DDP, and clips and saves them whole."""
+    """Takes the step of one process. It prepares the model as our Accelerator does."""
 
     model_accepts_loss_kwargs: Any
     _has_seen_a_loss = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, sync_batchnorm: bool = True, capture: bool = True, **kwargs: Any
+    ) -> None:
+        self._preparation = {"sync_batchnorm": sync_batchnorm, "capture": capture}
         super().__init__(*args, **kwargs)
         if self.model is None or not adopt(self.model):
             return
@@ -94,6 +97,7 @@ class Trainer(transformers.Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator  # Trainer has no way to be handed one
+        vars(self.accelerator).update(self._preparation)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         assert self.model is not None

@@ -1,0 +1,183 @@
+"""Steps in loops that we did not write: torchvision's detectors, Lightning and Ultralytics."""
+
+import functools
+import gc
+import itertools
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torchvision import models
+
+import trainops
+
+from .measure import nccl_group
+from .table import Table
+
+VARIANTS = "trainops", "BatchNorm2d, captured", "BatchNorm2d, eager"
+# Heights and widths that are common in COCO, and how often each is drawn.
+_SIZES = {
+    (480, 640): 25,
+    (427, 640): 20,
+    (640, 480): 9,
+    (640, 427): 6,
+    (375, 500): 4,
+    (360, 640): 2,
+}
+WARM_UP, STEPS = 60, 60
+DEVICE = "cuda"
+
+
+class Clock:
+    """Milliseconds a step, from one wait for the GPU after the warm-up and one at the end."""
+
+    def __init__(self) -> None:
+        self.steps, self.times = 0, list[float]()
+
+    def tick(self, *_: Any) -> None:
+        self.steps += 1
+        if self.steps in (WARM_UP, WARM_UP + STEPS):
+            torch.get_device_module(DEVICE).synchronize()
+            self.times.append(time.perf_counter())
+
+    def milliseconds(self) -> float:
+        return 1e3 * (self.times[1] - self.times[0]) / STEPS
+
+
+def _prepared(model: nn.Module, variant: str) -> nn.Module:
+    if variant == "trainops":
+        trainops.convert_sync_batchnorm(model, dist.group.WORLD, fuse=True)
+    return model if "eager" in variant else trainops.capture_module(model)
+
+
+def detector(name: str, variant: str) -> float:
+    core = models.get_model(name, weights_backbone=None)
+    core.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = DistributedDataParallel(_prepared(core, variant), gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5, 0.9, fused=True)
+    draws, clock = random.Random(0), Clock()
+    while clock.steps < WARM_UP + STEPS:
+        sizes = draws.choices(list(_SIZES), list(_SIZES.values()), k=2)
+        images = [torch.rand(3, *size, device=DEVICE) for size in sizes]
+        corners = [150 * torch.rand(draws.randint(1, 13), 4, device=DEVICE) for _ in sizes]
+        targets = [
+            {"boxes": c.view(-1, 2, 2).cumsum(1).flatten(1), "labels": 1 + c[:, 0].long() // 2}
+            for c in (each + 1 for each in corners)
+        ]
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16):
+            losses = model(images, targets)
+        torch.stack(list(losses.values())).sum().backward()
+        optimizer.step()
+        clock.tick()
+    return clock.milliseconds()
+
+
+def lightning(variant: str) -> float:
+    import lightning.pytorch as pl
+
+    from trainops.trainers.lightning import SyncBNPlugin
+
+    class Classifier(pl.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = models.resnet50().to(memory_format=torch.channels_last)
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            clock.tick()
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.SGD(self.parameters(), 1e-3, 0.9, fused=True)
+
+    clock, module, is_ours = Clock(), Classifier(), variant == "trainops"
+    trainer = pl.Trainer(
+        accelerator=DEVICE,
+        devices=1,
+        strategy=pl.strategies.DDPStrategy(gradient_as_bucket_view=True),
+        plugins=[SyncBNPlugin(process_group=dist.group.WORLD)] if is_ours else [],
+        precision="bf16-mixed",
+        max_steps=WARM_UP + STEPS,
+        barebones=True,
+    )
+    images = torch.randn(16, 224, 224, 3, device=DEVICE).permute(0, 3, 1, 2)
+    batch = images, torch.randint(1000, (16,), device=DEVICE)
+    trainer.fit(module if is_ours else _prepared(module, variant), itertools.repeat(batch))  # type: ignore[arg-type]
+    return clock.milliseconds()
+
+
+def ultralytics(variant: str) -> float:
+    from ultralytics import YOLO
+
+    from trainops.trainers.ultralytics import attach
+
+    model, clock = YOLO("yolo11n.yaml"), Clock()
+    if "eager" not in variant:
+        attach(model, skip=[] if variant == "trainops" else [nn.BatchNorm2d])
+    model.add_callback("on_train_batch_end", clock.tick)
+    with tempfile.TemporaryDirectory() as folder:
+        data = _draw_boxes(Path(folder), 16 * (WARM_UP + STEPS))
+        options = {"batch": 16, "epochs": 1, "cache": True, "plots": False, "amp": "bf16"}
+        model.train(data=data, project=folder, device=DEVICE, **options)
+    return clock.milliseconds()
+
+
+def _draw_boxes(folder: Path, count: int) -> Path:
+    rng = np.random.default_rng(0)
+    for index, split in enumerate(["val"] * 16 + ["train"] * count):
+        pixels, boxes = np.zeros((480, 640, 3), np.uint8), rng.uniform(0.2, 0.4, (7, 4))
+        for x, y, width, height in (boxes * [640, 480, 320, 240]).astype(int):
+            pixels[y - height : y + height, x - width : x + width] = rng.integers(256, size=3)
+        for kind in "images", "labels":
+            (folder / kind / split).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"images/{split}/{index}.jpg")
+        np.savetxt(folder / f"labels/{split}/{index}.txt", np.c_[np.zeros(7), boxes], "%g")
+    text = f"path: {folder}\ntrain: images/train\nval: images/val\nnc: 80\n"
+    (data := folder / "data.yaml").write_text(text)
+    return data
+
+
+LOOPS: dict[str, Callable[[str], float]] = {
+    "RetinaNet v2, 2 pictures": functools.partial(detector, "retinanet_resnet50_fpn_v2"),
+    "Faster R-CNN v2, 2 pictures": functools.partial(detector, "fasterrcnn_resnet50_fpn_v2"),
+    "Lightning, ResNet-50, batch 16": lightning,
+    "Ultralytics, YOLO11n, batch 16": ultralytics,
+}
+
+
+def run(names: list[str] | None = None) -> list[Table]:
+    nccl_group()
+    table = Table(
+        "Steps in other people's loops: wall time, milliseconds",
+        f"The mean of {STEPS} steps after {WARM_UP}, in bf16 and with each model's own loss. The "
+        "detectors draw six sizes of picture that are common in COCO. They and Lightning run under "
+        "DDP. Ultralytics runs in one process, with its own loader and augmentation.",
+    )
+    for name, loop in LOOPS.items():
+        if not names or any(name.lower().startswith(each) for each in names):
+            times = {}
+            for variant in VARIANTS:
+                gc.collect()
+                torch.manual_seed(0)
+                times[variant] = loop(variant)
+            ratio = times[VARIANTS[-1]] / times["trainops"]
+            table.rows.append({"step": name, **times, "speed-up on eager": ratio})
+            print(table.rows[-1], file=sys.stderr)
+    return [table]
+
+
+if __name__ == "__main__":
+    print(*run(sys.argv[1:]), sep="\n")
