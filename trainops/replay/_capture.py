@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch.distributed as dist
 from torch import fx, nn
 
 from ..batchnorm import SyncBN
@@ -19,6 +18,7 @@ from ..batchnorm.fusion._tracer import CAPTURED, TRACER, Tracer, part_of
 from ..head._classifier import ShardedClassifier
 from ..runtime import _dynamo_private as dynamo
 from ..runtime import _torch_private as private
+from ..runtime._groups import has_ranks
 from ._gradients import accumulate_last
 from ._head import call_head
 from ._obstacles import device_of, obstacle
@@ -145,12 +145,8 @@ def _is_a_head(module: nn.Module) -> bool:
     return type(module) is ShardedClassifier
 
 
-def _has_ranks() -> bool:
-    return dist.is_initialized() and dist.get_world_size() > 1
-
-
 def _exchanges(model: nn.Module) -> bool:
-    return _has_ranks() and any(isinstance(m, SyncBN) and m.sync for m in model.modules())
+    return has_ranks() and any(isinstance(m, SyncBN) and m.sync for m in model.modules())
 
 
 class Part:
@@ -209,7 +205,7 @@ class Part:
 
             fewest_ops = 1 if self.is_root and is_whole else FEWEST_OPS
             models = [model for capture in self._active for model in capture.models]
-            at_buckets = _has_ranks() and self.module.training and not any(map(_exchanges, models))
+            at_buckets = has_ranks() and self.module.training and not any(map(_exchanges, models))
             self._graphs[graph] = split(graph, make, fewest_ops, at_buckets), pieces
         run, pieces = self._graphs[graph]
         self._ran.append(pieces)

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..batchnorm.paths._replayed import handing_over, skip_unused
+from ..batchnorm.paths._replayed import handing_over, skip_unused, skips_unused
 from ..runtime import _torch_private as private
+from ..runtime._groups import has_ranks
 from . import _gradients
 from ._lanes import Lane
 from ._recording import Demand, Recording, copies_of
@@ -49,6 +50,13 @@ class Call:
             self.sources = [self.inputs[place] for place in recording.differentiable]
             self.lane.user = weakref.ref(self)
             outputs = _Replayed.apply(self, *self.sources)
+            self.visits: set[tuple[int, int]] | None = None
+            if has_ranks():
+                self.visits = set()
+                outputs = [
+                    _Visited.apply(y, index, self.visits) if y.requires_grad else y
+                    for index, y in enumerate(outputs)
+                ]
             self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
             self.versions, self.addresses = self._versions(), self._addresses()
         else:
@@ -75,9 +83,17 @@ class Call:
             torch.autograd.graph.increment_version([inputs[place] for place in self.written])
         return tuple([y.clone() for y in recording.outputs])
 
-    def backward(self, upstream: Sequence[Any], edges: Any) -> list[Tensor | None]:
+    def visited_without_gradient(self, upstream: Sequence[Any]) -> list[int]:
+        """As under `find_unused_parameters`. Eagerly the layers before them then exchange zeros."""
+        if not self.visits or skips_unused():
+            return []
+        task = private.backward_id()
+        return [i for i, g in enumerate(upstream) if g is None and (task, i) in self.visits]
+
+    def backward(self, upstream: Sequence[Any], idle: list[int], edges: Any) -> list[Tensor | None]:
         recording, used = self.recording, tuple([g is not None for g in upstream])
-        if not any(used):
+        idle = idle if recording.groups else []
+        if not (any(used) or idle):
             return [None] * len(self.sources)
         is_plain = private.wants_all_gradients()
         needed = None if is_plain else tuple(private.will_run(node) for node, _ in edges)
@@ -89,13 +105,14 @@ class Call:
         is_recorded = (
             self.lane.user() is self
             and demand == recording.demand
+            and not idle
             and not torch.is_grad_enabled()
             and all(g is None or private.has_storage(g) for g in upstream)
             and self._addresses() == self.addresses
         )
         if not is_recorded:
-            self.on_miss(None if torch.is_grad_enabled() else demand)
-            return self._compute_again(upstream, demand, changed)
+            self.on_miss(None if torch.is_grad_enabled() else recording.demand if idle else demand)
+            return self._compute_again(upstream, idle, demand, changed)
         for index, own in recording.upstream.items():
             own.copy_(upstream[index])
         self._leave_lane(may_return=demand != Demand() or private.keeps_graph())
@@ -131,7 +148,7 @@ class Call:
         self.lane.vacate()
 
     def _compute_again(
-        self, upstream: Sequence[Any], demand: Demand, changed: list[int]
+        self, upstream: Sequence[Any], idle: list[int], demand: Demand, changed: list[int]
     ) -> list[Tensor | None]:
         recording, lane, create_graph = self.recording, self.lane, torch.is_grad_enabled()
         if create_graph:
@@ -168,6 +185,9 @@ class Call:
         sources = [inputs[place] for place in compress(recording.differentiable, wanted)]
         used = [index for index, gradient in enumerate(upstream) if gradient is not None]
         ys, gs = [results[recording.made[i]] for i in used], [upstream[i] for i in used]
+        with torch.enable_grad():
+            ys += [_NoGradient.apply(results[recording.made[i]]) for i in idle]
+        gs += [None] * len(idle)
         found = iter(
             torch.autograd.grad(ys, sources, gs, create_graph=create_graph, allow_unused=True)
         )
@@ -190,12 +210,39 @@ class _Replayed(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True."
             )
-        found = call.backward(upstream, ctx.next_functions)
-        if any(g is None and not x.is_leaf for g, x in zip(found, call.sources, strict=True)):
+        idle = call.visited_without_gradient(upstream)
+        found = call.backward(upstream, idle, ctx.next_functions)
+        pairs = zip(found, call.sources, strict=True)
+        if not idle and any(g is None and not x.is_leaf for g, x in pairs):
             skip_unused()
         if not call.inputs:
             ctx.call = None
         return None, *found
+
+
+class _Visited(torch.autograd.Function):
+    """Notes the passes that come to an output, with or without a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, index: int, visits: set[tuple[int, int]]) -> Tensor:
+        ctx.index, ctx.visits = index, visits
+        ctx.set_materialize_grads(False)
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        ctx.visits.add((private.backward_id(), ctx.index))
+        return gradient, None, None
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        return y.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        return None
 
 
 def _once(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Calls are of one kind if their sizes, the addresses of what they read in place, 
 are equal. Dynamo has guarded all else.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -19,11 +20,12 @@ from ._lanes import LANES, Lane
 from ._node import Call
 from ._recording import Demand, Layout, Recording
 from ._split import Subgraph
-from ._trial import modes, storage, try_out
+from ._trial import modes, new_tensors, storage, try_out
 
 WARM_UP, NO_GPU = "warm-up", "not on a GPU"
 _MOST_TRIALS = 16  # calls that wait for a first backward
 _MOST_LANES = 8  # calls that may wait for their backward together
+_MOST_FAILURES = 3
 _MOST_MOVES = 3  # an input whose address has changed so often is copied in
 # In recordings, of which each takes as long as a few eager calls. Replays must pay for them.
 _LOAN, _A_REPLAY_EARNS, _AN_EAGER_CALL_EARNS = 64, 1 / 4, 1 / 100
@@ -63,7 +65,7 @@ class Piece:
         self._moves: dict[int, int] = {}
         self._kinds: dict[Kind, None] = {}  # the most recent last
         self._demand, self._is_warm = Demand(), False
-        self._calls = self._replays = self._misses = self._recordings = 0
+        self._calls = self._replays = self._misses = self._recordings = self._failures = 0
         self._credit, self._is_paused, self._records_unseen = float(_LOAN), False, True
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -103,16 +105,25 @@ class Piece:
             ]
             self._given = [place for place in range(len(inputs)) if place not in self._resident]
             self._kinds[self._kind(inputs)] = None
-        waiting = [y for y in outputs if getattr(y, "grad_fn", None) is not None]
-        for output in () if self.obstacle else waiting:
-            output.register_hook(self._see_backward)
-        self._is_warm |= not waiting or self._calls == _MOST_TRIALS
+        made = [outputs[index] for index in new_tensors(inputs, outputs)]
+        unused = {index for index, y in enumerate(made) if y.requires_grad}
+        has_gradient = tuple(y.requires_grad for y in made)
+        self._is_warm |= not unused or self._calls == _MOST_TRIALS
+        for index in () if self.obstacle else sorted(unused):
+            see = functools.partial(self._see_backward, has_gradient, unused, index)
+            made[index].register_hook(see)
         self.last = self.obstacle or WARM_UP
         self._owner.note(self.last)
         return outputs
 
-    def _see_backward(self, _: Tensor) -> None:
-        self._is_warm = True
+    def _see_backward(
+        self, has_gradient: tuple[bool, ...], unused: set[int], index: int, gradient: Any
+    ) -> None:
+        if gradient is None:
+            return
+        unused.discard(index)
+        used = tuple(has and i not in unused for i, has in enumerate(has_gradient))
+        self._is_warm, self._demand = True, Demand(used if unused else None)
         if torch.is_grad_enabled():
             self._miss(None)
 
@@ -160,8 +171,10 @@ class Piece:
             lane = free[0] if free else lanes[-1]
             return self._unless_hooked(lane, self._record(lane, kind, inputs), inputs)
         except Exception as error:
-            if not (is_known or isinstance(error, ExtensionError)):  # it needed an eager call
-                self._records_unseen = False
+            # A library may need an eager call first, as cuDNN does to time its kernels.
+            self._failures += is_known
+            if self._failures < _MOST_FAILURES and not isinstance(error, ExtensionError):
+                self._records_unseen &= is_known
                 return WARM_UP
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             self._give_up(f"CUDA cannot record it: {cause}")

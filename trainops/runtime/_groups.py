@@ -24,6 +24,10 @@ def resolve(group: ProcessGroup | None) -> ProcessGroup | None:
     return world if world is not None and world.size() > 1 else None
 
 
+def has_ranks() -> bool:
+    return resolve(None) is not None
+
+
 def all_gather(row: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
     """Every rank's `row`, stacked in rank order. Not differentiable."""
     rows = row.new_empty((group.size(), *row.shape))

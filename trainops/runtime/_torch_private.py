@@ -239,7 +239,8 @@ def is_intercepted() -> bool:
         if not all(mode.ignore_compile_internals() for mode in modes):
             return True
     is_fx = torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-    return is_fx or is_transformed() or torch.is_anomaly_enabled()
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return is_fx or has_tangents or is_transformed() or torch.is_anomaly_enabled()
 
 
 def is_traced(tensor: Tensor) -> bool:

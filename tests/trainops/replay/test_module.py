@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import trainops
 from tests.trainops.batchnorm.reference import assert_same_step, with_reference
@@ -95,7 +96,7 @@ def test_unused_outputs_and_autocast(device):
             outputs["main" if index < 6 else "auxiliary"].sum().backward()
             results.append([outputs, leaf.grad, [p.grad for p in module.parameters()]])
         torch.testing.assert_close(*results)
-    assert model.forward.stats.replays == 8
+    assert (model.forward.stats.replays, model.forward.stats.captures) == (8, 2)
 
 
 def warmed(module, x, **options):
@@ -166,6 +167,16 @@ def test_an_argument_that_is_written_to(device):
                 results.append([module(x, total), total, total._version > 0])
         torch.testing.assert_close(*results)
     assert model.forward.stats.replays == 3
+
+
+def test_forward_derivatives(device):
+    model, plain = with_reference(mlp(), device)
+    trainops.capture_module(model)
+    for _ in range(4):
+        x, tangent = torch.randn(2, 4, 3, dtype=torch.float64, device=device)
+        with torch.no_grad(), forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, tangent)
+            torch.testing.assert_close(*(forward_ad.unpack_dual(m(dual)) for m in (model, plain)))
 
 
 def test_deleting_the_forward_undoes_it(device):

@@ -1,5 +1,6 @@
 """Each rank records by itself, and all make the same collectives in the same order."""
 
+import copy
 import random
 import time
 from datetime import timedelta
@@ -193,3 +194,26 @@ def test_the_process_group_can_end_while_graphs_live(ranks, way):
         assert ranks(2, "nccl").run(_ends_with_graphs_alive, way) == [1, 1]
     finally:
         ranks(2, "nccl").close()
+
+
+def _unused_under_ddp(device, on_all_ranks):
+    """DDP sends autograd down an unused output, and SyncBN exchanges there with no gradient."""
+    (model, _), rank = with_reference(Branches(), device), dist.get_rank()
+    twin = copy.deepcopy(trainops.convert_sync_batchnorm(model))
+    trainops.capture_module(model)
+    both = [DistributedDataParallel(m, find_unused_parameters=True) for m in (model, twin)]
+    for step in range(6):
+        x = torch.randn(2, 4, 3, dtype=torch.float64).to(device)[rank]
+        uses_right = step < 3 or not (on_all_ranks or rank == 0)
+        for ddp in both:
+            ddp.zero_grad()
+            with hooks_if(rank):
+                left, right = ddp(x, x * 2)
+            (left.sin().sum() + (right.sin().sum() if uses_right else 0)).backward()
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
+    assert bool(model.forward.stats.replays) == (rank == 0)
+
+
+@pytest.mark.parametrize("on_all_ranks", [True, False])
+def test_an_unused_output_under_find_unused_parameters(ranks_on_device, device, on_all_ranks):
+    ranks_on_device(2).run(with_the_stand_in, _unused_under_ddp, device, on_all_ranks)
