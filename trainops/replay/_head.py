@@ -33,7 +33,8 @@ def call_head(
 
     def loss(*inputs: Any) -> tuple[Tensor, ...]:
         given = dict(zip(_TENSORS, inputs, strict=False))
-        result = _with_tensors(head, given)._loss(*[*inputs[len(_TENSORS) :], return_accuracy])
+        arguments: Any = *inputs[len(_TENSORS) :], return_accuracy
+        result = _with_tensors(head, given)._loss(*arguments)
         return result if return_accuracy else (result,)
 
     head._check_ranks()
