@@ -19,15 +19,15 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA
 LOAD = (
     "import os, pathlib; from trainops.runtime import _extension; "
     "_extension._SOURCES = pathlib.Path(os.environ['TEST_SOURCES']); "
-    "print(_extension.available('capture'))"
+    "print(_extension.available('replay'))"
 )
 
 
 @pytest.fixture(autouse=True)
 def sources(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("csrc")
-    (folder / "capture").mkdir()
-    (folder / "capture" / "kernel.cu").write_text("__global__ void nothing() {}")
+    (folder / "replay").mkdir()
+    (folder / "replay" / "kernel.cu").write_text("__global__ void nothing() {}")
     monkeypatch.setenv("TEST_SOURCES", str(folder))
 
 
@@ -57,7 +57,7 @@ def test_ranks_race_for_one_build_after_a_killed_one(tmp_path):
 
     results = [rank.communicate() for rank in [start(LOAD, tmp_path) for _ in range(2)]]
     assert [output for output, _ in results] == ["True\n", "True\n"], results
-    assert sum("building the capture CUDA kernels" in errors for _, errors in results) == 1
+    assert sum("building the replay CUDA kernels" in errors for _, errors in results) == 1
     # Where locks are local to each machine, a young build may be another machine's.
     assert list(tmp_path.glob("*-build-*")) == [young]
 
@@ -77,9 +77,9 @@ def test_without_a_compiler_there_is_one_warning_with_the_fix(tmp_path):
 
 def test_each_libc_has_its_own_build(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-    own = _extension.cached_path("capture")
+    own = _extension.cached_path("replay")
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.17"))
-    assert _extension.cached_path("capture") != own
+    assert _extension.cached_path("replay") != own
 
 
 def test_cuda_12_is_not_told_to_get_nvcc_from_pip(monkeypatch):
