@@ -1,8 +1,10 @@
 """How far each activation of an fp32 graph reaches: on the data, and on what else may come."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -10,13 +12,18 @@ from onnx_ir.passes import common as passes
 
 from ..core._errors import ExportError
 from ..graph._nodes import attribute, node_like, op_type
-from ..load._inputs import Tensors, as_feeds
+from ..graph._specs import input_specs
+from ..graph._terms import axis_sizes
+from ..load._inputs import Tensors, as_feeds, resized
 from ..load._samples import Samples
 from ..load._stress import extreme_inputs
+from ..report import TensorSpec
 from ..runtimes._onnxruntime import run_session, session_of
 
 _DEVIATIONS = 8  # that real activations reach from their mean
 _TINY = 2**-14  # below it, fp16 loses digits
+_LONG = 2**16  # what a dynamic axis may come to
+_GROWS = 1.3  # for each doubling; a norm grows by the root of 2
 
 
 @dataclass
@@ -63,7 +70,22 @@ def measure_peaks(
     extreme = np.maximum(extreme, [statistics.reach.get(name, 0) for name in names])
     # What is tiny on the data needs its digits, however large it may get.
     peaks = np.where((seen > 0) & (seen < _TINY / 8), seen, np.maximum(seen, extreme))
+    growth = _growth(probe, example, input_specs(model))
+    peaks = np.where(growth > 1, np.maximum(seen, extreme) * growth, peaks)
     return dict(zip(names, peaks.tolist(), strict=True))
+
+
+def _growth(probe: "_Probe", example: Tensors, specs: list[TensorSpec]) -> np.ndarray:
+    """How many times as far each value reaches on long dynamic axes, as a sum along one does."""
+    flat = next(islice(extreme_inputs(example), 1, None), example)  # on which sums add up
+    total = np.ones(1)
+    for label, size in axis_sizes(specs, flat).items():
+        peaks = [probe.peaks([resized(flat, specs, label, n * size)], True) for n in (1, 2, 4)]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            rate = np.nan_to_num(np.minimum(peaks[1] / peaks[0], peaks[2] / peaks[1]), posinf=1)
+        doublings = max(math.log2(_LONG / size), 4)
+        total = total * np.where(rate > _GROWS, np.minimum(rate, 4), 1) ** doublings
+    return total
 
 
 class _Probe:

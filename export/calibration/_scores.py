@@ -5,6 +5,7 @@ hold or fail by chance.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
@@ -25,10 +26,11 @@ from ._harm import steady_outputs
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose")
 _KEEP_SCORES = (
-    *("Add", "Mul", "Div", "Sigmoid", "Relu", "Cast", "Identity", "Resize", "Slice", "Gather"),
+    *("Add", "Mul", "Div", "Sigmoid", "Cast", "Identity", "Resize", "Slice", "Gather"),
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("GlobalAveragePool", "AveragePool", "ReduceMean"),
 )
+_NO_SCORES = re.compile("embed|feat|hidden|latent|pooler|descriptor|box|point|depth", re.I)
 _MANY = 32  # entries, from which on a winner stands out from the largest of as many normal values
 
 
@@ -67,6 +69,8 @@ def find_scores(model: ir.Model, samples: Samples) -> Scores:
     last, unless = _last_layer(output, on_data(model)), f"Labels would tell, but {unclear}"
     if len({str(value.shape) for value in model.graph.outputs}) > 1:
         _refuse(f"the model has outputs of several kinds. {unless}")
+    if last not in _SOFTMAXES and _NO_SCORES.search(output.name or ""):
+        _refuse(f"{output.name} is, by its name, something else. {unless}")
     if last not in (*_SOFTMAXES, *_LAYERS):
         _refuse(f"{output.name} comes from {last or 'the input'}, as no classifier's do. {unless}")
     if last in _LAYERS:

@@ -28,7 +28,7 @@ class Captured:
     route: str
     assumptions: list[Condition] = field(default_factory=list)  # which may or may not matter
     notes: list[str] = field(default_factory=list)
-    blind_at: str = ""  # where Python read a size, if the way does not tell what it assumed of it
+    blind_at: str = ""  # where Python read a size, if `assumptions` may lack what came of it
 
 
 def is_models_code(file: str) -> bool:

@@ -1,6 +1,5 @@
 """The first way to a graph: torch.export, which also tells what it assumed of the sizes."""
 
-import re
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -11,8 +10,8 @@ from trainops.runtime._torch_private import size_guards
 from ..core._errors import ExportError
 from ..graph._marks import write_marks
 from ..load._inputs import Tensors, call_arguments
-from ..report import Condition
 from . import _attention, _resampling
+from ._assumptions import assumptions_of, examples_of
 from ._axes import BATCH, Axes
 from ._captured import Captured, explained_briefly, is_models_code, place_text, quiet
 from ._layers import module_outputs
@@ -65,7 +64,7 @@ def from_program(
         for axis, label in axes.get(value.name or "", {}).items():
             if value.shape is not None and isinstance(size := value.shape[axis], int):
                 raise ExportError(fixed_axis(value.name or "", axis, label, size, ""))
-    return Captured(model, "torch.export", _assumptions(program, labels, is_given=not axes))
+    return Captured(model, "torch.export", assumptions_of(program, labels, is_given=not axes))
 
 
 def fixed_axis(name: str, axis: int, label: str, size: int, place: str) -> str:
@@ -76,14 +75,9 @@ def fixed_axis(name: str, axis: int, label: str, size: int, place: str) -> str:
     )
 
 
-def _examples(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
-    names = program.graph_signature.user_inputs
-    return [n.meta["val"] for n in program.graph.nodes if n.op == "placeholder" and n.name in names]
-
-
 def _check_dynamic(program: torch.export.ExportedProgram, inputs: list[str], axes: Axes) -> None:
     """Before the conversion, which takes longer than the tracing."""
-    examples = _examples(program)
+    examples = examples_of(program)
     for name, example in zip(inputs, examples, strict=False):
         for axis, label in axes[name].items():
             if str(size := example.shape[axis]).isdigit():
@@ -91,23 +85,3 @@ def _check_dynamic(program: torch.export.ExportedProgram, inputs: list[str], axe
                 own = [(f, n) for rule, f, n in guards if "==" in rule and is_models_code(f)]
                 place = place_text(*own[0]) if own else ""
                 raise ExportError(fixed_axis(name, axis, label, int(size), place))
-
-
-def _assumptions(
-    program: torch.export.ExportedProgram, labels: dict[str, str], is_given: bool
-) -> list[Condition]:
-    """torch.export checks these when its program runs. An ONNX file has lost them."""
-    tensors = [x for x in _examples(program) if isinstance(x, torch.Tensor)]
-    found: dict[str, Condition] = {}
-    for rule, file, line in size_guards(tensors[0]) if tensors else ():
-        if (symbols := set(re.findall(r"\b[su]\d+\b", rule))) and symbols <= labels.keys():
-            rule = re.sub(r"\bs\d+\b", lambda symbol: labels[symbol[0]], rule).replace("math.", "")
-            place = place_text(file, line, whole=False) if is_models_code(file) else ""
-            found.setdefault(rule, Condition(rule, place))
-    for symbol, span in program.range_constraints.items() if is_given else ():
-        if label := labels.get(str(symbol)):
-            rules = [f"{label} >= {span.lower}"] * bool(span.lower > 2)
-            rules += [f"{label} <= {span.upper}"] * bool(span.upper < 2**31)
-            for rule in rules:
-                found.setdefault(rule, Condition(rule, "the program's range"))
-    return sorted(found.values(), key=lambda condition: not condition.place)

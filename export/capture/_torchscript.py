@@ -28,7 +28,8 @@ from ..graph._marks import MODULE_KEY, Mark, write_marks
 from ..graph._nodes import op_type, required_input
 from ..graph._onnx_file import load_onnx
 from ..load._inputs import Tensors, call_arguments
-from ..load._torch_model import named_outputs, plain_attention
+from ..load._torch_model import inference_copy, named_outputs, plain_attention
+from ._assumptions import decisions_on_sizes
 from ._axes import Axes
 from ._captured import Captured, explained_briefly, is_models_code, place_in, quiet
 from ._names import name_interface
@@ -43,6 +44,7 @@ _LIKE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 def by_tracing(
     module: nn.Module, inputs: Tensors, outputs: list[str], axes: Axes, opset: int
 ) -> Captured:
+    unused = inference_copy(module) if any(axes.values()) else None  # it remembers no size
     observed = _Observed(module, list(inputs))
     with explained_briefly("torch.jit.trace cannot trace the model"):
         model = _converted(observed, inputs, axes, opset)
@@ -66,11 +68,13 @@ def by_tracing(
         weight.name = (weight.name or "").removeprefix("model.")
     _name(model, list(inputs), outputs)
     write_marks(model, [Mark(value.name or "", *mark) for value, mark in marks.items()])
-    places = list(dict.fromkeys(observed.watcher.on_sizes))
-    note = f"Tracing fixed what Python made of a size at {listing(places)}."
-    if not places:
-        return Captured(model, "torch.jit.trace")
-    return Captured(model, "torch.jit.trace", notes=[note], blind_at=os.path.basename(places[0]))
+    captured = Captured(model, "torch.jit.trace")
+    if unused is not None and (places := list(dict.fromkeys(observed.watcher.on_sizes))):
+        captured.assumptions, is_all = decisions_on_sizes(unused, inputs, axes)
+        if not is_all:
+            captured.blind_at = os.path.basename(places[0])
+            captured.notes.append(f"Tracing fixed what Python made of a size at {listing(places)}.")
+    return captured
 
 
 def by_scripting(
@@ -180,7 +184,7 @@ class _Decisions(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         read = args[:1] if name in _LIKE_FIRST else pytree.tree_leaves((args, kwargs))
         holds_data = any(id(x) in self.data for x in read)
-        if name in _TO_PYTHON:
+        if name in _TO_PYTHON or name in ("__len__", "__index__"):
             stack = traceback.extract_stack()[:-1]
             frames = [frame for frame in stack if is_models_code(frame.filename)]
             # torch's recurrent layers only check a packed sequence, which ONNX has a form for.
@@ -190,7 +194,7 @@ class _Decisions(TorchFunctionMode):
                 and not in_rnn
                 and not (frames[-1].line or "").startswith(("assert ", "torch._assert"))
             ):
-                if holds_data:
+                if holds_data and name in _TO_PYTHON:
                     self.on_values.append(place_in(frames))
                 elif frames[-1] is stack[-1]:  # torch's own layers only check their input
                     self.on_sizes.append(place_in(frames))

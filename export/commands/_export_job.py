@@ -75,10 +75,7 @@ class Job:
         return report
 
     def finish(self, graph: ir.Model, samples: Samples, report: ExportReport, draft: Path) -> None:
-        # A CPU only emulates the other precisions, so its time would mislead.
-        for_cpu = self.settings.scheme.for_cpu if self.settings else report.precision == "fp32"
-        is_timed = self.check and for_cpu and self.batch_norm != "plugin"
-        if is_timed:
+        if self.check and self.precision != "bf16" and self.batch_norm != "plugin":  # a CPU runs it
             report.latency = cpu_latency(draft, samples)
         if not self._goes_on(graph):
             return

@@ -60,6 +60,7 @@ def fold(
             if report.parity.status == "failed" or (replaces and not report.passed):
                 report.notes.append(f"{onnx_out} was not written.")
                 raise ParityError(report)
+        report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
     return report
 
 

@@ -8,6 +8,7 @@ from onnxscript import version_converter
 
 from ..calibration._budget import search, split_for
 from ..calibration._harm import worth_quantising
+from ..calibration._held_out import check_enough_samples
 from ..calibration._quantiser import Quantiser
 from ..calibration._scores import find_scores
 from ..core._errors import ExportError, check_choice, explained
@@ -30,7 +31,6 @@ from ..timing._latency import cpu_latency
 QUANTISED = ("int8", "fp8")
 QDQ_OPSET = 19  # the first whose Q and DQ take fp16 and fp8
 KEPT_AS_TRAINED = "The model's own Q/DQ nodes were kept. Nothing more was quantised."
-_FEW_SAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,6 @@ def quantize(
             if check:
                 report.parity = compare_files(folded, draft, samples, tolerance, rescaled)
                 raise_unless_passed(report)
-            if check and settings.scheme.for_cpu:
                 fp32_ms = cpu_latency(folded, samples).ms
                 report.latency = replace(cpu_latency(draft, samples), fp32_ms=fp32_ms)
         report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
@@ -140,8 +139,11 @@ def quantised(
 ) -> tuple[ir.Model, list[Mark]]:
     """From a folded fp32 graph. Fills in the report, and raises if the budget cannot hold."""
     calibration, unseen = split_for(samples, settings.max_drop)
-    scheme, budget, report.parity = settings.scheme, None, None
+    scheme, budget = settings.scheme, None
     scores = None if settings.max_drop is None else find_scores(model, unseen)
+    if report.parity:  # of the fp32 graph, so checks are on
+        check_enough_samples(model, calibration, scheme)
+    report.parity = None
     quantiser = Quantiser(model, calibration, scheme, settings.float_precision, settings.cast_io)
     if settings.max_drop is None or scores is None:
         layers, reason = worth_quantising(quantiser, calibration), "it does much harm for its size"
@@ -161,10 +163,6 @@ def quantised(
         budget,
         quantiser.harm_is_measured,
     )
-    if len(calibration) < _FEW_SAMPLES:
-        report.notes.append(
-            f"Ranges from so few samples will clip others. Give {_FEW_SAMPLES} or more."
-        )
     if budget and not budget.holds:
         report.notes.append(
             f"Even one {scheme.precision} layer loses too much, so {report.path} was not written. "

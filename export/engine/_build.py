@@ -21,7 +21,7 @@ from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
 from ._process import run_builder
 from ._profile import Range, parse_range, profile_shapes, resolve_profile
-from ._record import record_path, sha256
+from ._record import read_record, record_path, sha256
 
 
 def build_engine(
@@ -50,7 +50,8 @@ def build_engine(
         timing_cache: A file that makes later builds faster. It is read and then updated.
         tensorrt: "tensorrt" or "tensorrt-rtx". Default: the first of them that is installed.
         check: Verifies the new engine before it replaces an old one, given its path. If the
-            verdict is "failed", this raises ParityError. Without it, the engine is not run.
+            verdict is "failed" or "inconclusive", this raises ParityError. Without it, the
+            engine is not run.
         turing: Makes a tensorrt-rtx engine serve Turing cards too, and not only later ones.
     """
     source, engine = existing_file(onnx_path, "ONNX file"), Path(engine_path).expanduser()
@@ -111,13 +112,19 @@ def build_engine(
         )
         report.save(record_path(draft))
         parity = check and replace(check(draft), artifact=str(engine))
-        if parity and parity.status == "failed":
+        if parity and parity.status in ("failed", "inconclusive"):
             report.notes.append(f"{engine} was not written.")
             raise ParityError(replace(report, parity=parity))
+        if parity and not parity.passed and _has_passed(engine):
+            raise ExportError(
+                f"{engine} has passed parity, and stays: the new engine cannot be run here. "
+                "Delete it, or choose another name."
+            )
+        report.parity = parity
         with suppress(ValueError):  # On Windows, no relative path leads to another drive.
             report.onnx = Path(os.path.relpath(report.onnx, engine.parent.resolve())).as_posix()
         report.save(record_path(draft))
-    return replace(report, parity=parity)
+    return report
 
 
 def check_engine_options(**options: Any) -> str:
@@ -133,6 +140,12 @@ def check_engine_options(**options: Any) -> str:
     if options.get("turing") and edition != "tensorrt-rtx":
         raise ExportError("--turing is for tensorrt-rtx. tensorrt builds for the GPU that it sees.")
     return edition
+
+
+def _has_passed(engine: Path) -> bool:
+    with suppress(ExportError, OSError):  # a damaged one is no loss
+        return (record := read_record(engine)) is not None and record.passed
+    return False
 
 
 def _check_distinct(model: ir.Model, source: Path, engine: Path, cache: Path | None) -> None:

@@ -42,6 +42,8 @@ def judge(
     reference = Reference(model, runtime.precision, batch, exact=not runtime.quantised)
     report.reference = f"PyTorch {str(reference.dtype).removeprefix('torch.')}"
     outputs = compare_outputs(reference, runtime, samples, tolerance, report, assumptions)
+    if not outputs.has_failed and (served := runtime.with_defaults()):
+        outputs = _compare_as_served(model, served, samples, report) or outputs
     failing = outputs.failing_inputs
     wrong = [output.name for output in report.outputs if not output.passed]
     if failing or any(output.problem != "missing" for output in report.outputs):
@@ -54,6 +56,27 @@ def judge(
         report.layers = replayed + [x for x in report.layers if not (x.passed or x.name in names)]
     report.notes += reference.notes
     conclude(report, outputs, runtime, tolerance is None or not all(x.passed for x in replayed))
+
+
+def _compare_as_served(
+    model: Model, served: Backend, samples: Samples, report: ParityReport
+) -> OutputJudge | None:
+    """At the tolerance of that session's own arithmetic. Returns its judge if it fails."""
+    found = ParityReport(report.artifact, report.backend, "failed")
+    reference = Reference(
+        model, served.precision, first_batch(served, samples), exact=not served.quantised
+    )
+    outputs = compare_outputs(reference, served, samples, None, found)
+    if outputs.has_failed:
+        report.outputs, report.accuracy = found.outputs, found.accuracy
+        report.notes += ["It fails in a default session, though not with TF32 off.", *found.notes]
+        return outputs
+    if served.precision == "tf32":
+        error = max(output.error or 0 for output in found.outputs)
+        report.notes.append(
+            f"In a default session, which rounds to TF32, the error is {error:.1e}."
+        )
+    return None
 
 
 def first_batch(runtime: Backend, samples: Samples) -> Tensors:

@@ -6,12 +6,10 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from ..capture._assumptions import OneStep
 from ..load._inputs import Tensors
 from ..load._torch_model import run_model
-
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def other_paths(
@@ -42,16 +40,11 @@ def other_paths(
     return [size for size in found.values() if size != sizes[0]]
 
 
-class _Calls(TorchFunctionMode):
+class _Calls(OneStep):
     def __init__(self) -> None:
         super().__init__()
         self.names: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.append(getattr(func, "__name__", ""))
-        if self.names[-1] in _RECURRENT and args[0].ndim == 3:
-            # On the meta device these loop in Python, so one step stands in for all.
-            axis, x = 1 if args[-1] else 0, args[0]  # the last argument is batch_first
-            output, *state = func(x.narrow(axis, 0, 1), *args[1:])
-            return output.new_empty(*x.shape[:2], output.shape[2]), *state
-        return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)

@@ -18,11 +18,12 @@ from ._paths import other_paths
 MAX_VALUES = 2**24  # of an input that is only a probe
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64)  # models with skip connections take multiples of their stride
 _TRIES = 3
+_CORNER_VALUES = 2**19  # of an input that is large along two axes
 _FAR = 2**13
 
 
 def far_branches(model: Model, samples: Samples, place: str) -> list[Condition]:
-    """What a tracer that tells no assumptions may have made: that no axis grows into other code."""
+    """Where a tracer's assumptions are unknown: that no axis grows into other code."""
     inputs = {n: x.to("meta") for n, x in next(samples.split(2)[0].batches()).inputs.items()}
     module, found = inference_copy(model).to("meta"), []
     for label, size in axis_sizes(samples.specs, inputs).items():
@@ -93,22 +94,38 @@ class Sizes:
         sizes = axis_sizes(self.specs, inputs)
 
         @cache
-        def verdict(label: str, size: int) -> bool | None:
-            changed = self._resized(inputs, label, size)
+        def verdict(*changes: tuple[str, int]) -> bool | None:
+            changed = inputs
+            for label, size in changes:
+                changed = self._resized(changed, label, size)
             return is_right(changed) if oracle.runs(changed) else None
 
         for assumption in assumptions:
             if broken([assumption], sizes):
                 continue  # the data itself shows whether that matters
             breaches = list(self._breaches(assumption, inputs, sizes))
-            verdicts = (verdict(*breach) for breach in breaches[:_TRIES])
+            verdicts = (verdict(breach) for breach in breaches[:_TRIES])
             found = next((v for v in verdicts if v is not None), None)
             if found and assumption.place:  # a branch may be harmless at its border, or by luck
-                further = [*breaches[1:_TRIES], max(breaches, key=lambda breach: breach[1])]
-                found = all(verdict(*breach) is not False for breach in further)
+                largest = max(breaches, key=lambda breach: breach[1])
+                further = [[breach] for breach in (*breaches[1:_TRIES], largest)]
+                further += self._with_other_axes(breaches[0], inputs, sizes)
+                found = all(verdict(*changes) is not False for changes in further)
             untried = found is None and assumption.place and (breaches or not self.conditions)
             if found is False or untried:
                 self.conditions.append(assumption)
+
+    def _with_other_axes(
+        self, breach: tuple[str, int], inputs: Tensors, sizes: dict[str, int]
+    ) -> Iterator[list[tuple[str, int]]]:
+        """Of `height > 32 and width > 32`, the tracer saw only the part that was false."""
+        changed = self._resized({n: x.to("meta") for n, x in inputs.items()}, *breach)
+        values = sum(x.numel() for x in changed.values())
+        for label in sorted(sizes.keys() - {breach[0]}):
+            far = sizes[label] * max(2, min(_CORNER_VALUES // values, 64))
+            for size in far, max(sizes[label] // 4, 2):
+                if not broken(self.conditions, sizes | dict([breach, (label, size)])):
+                    yield [breach, (label, size)]
 
     def _breaches(
         self, assumption: Condition, inputs: Tensors, sizes: dict[str, int]

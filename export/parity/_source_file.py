@@ -47,13 +47,13 @@ class SourceFile(OnnxRuntime):
 
     def results(self, inputs: Tensors) -> Arrays:
         if self._last[0] is not inputs:
-            self._last = inputs, self._numeric(self.run(as_feeds(inputs)))
+            self._last = inputs, self.run(as_feeds(inputs))
         return self._last[1]
 
     def rough_results(self, inputs: Tensors, look: int) -> Arrays:
         feeds = {name: self._nudged(x, look) for name, x in as_feeds(inputs).items()}
         try:
-            return self._numeric(run_session(self._rough or self._session, feeds))
+            return run_session(self._rough or self._session, feeds)
         except ExportError:  # an input must be exact, as a resize's factor of 1
             return self.results(inputs)
 
@@ -84,14 +84,6 @@ class SourceFile(OnnxRuntime):
     def other_paths(self, inputs_at: Callable[[int], Tensors], sizes: list[int]) -> list[int]:
         return []
 
-    def _numeric(self, outputs: Arrays) -> Arrays:
-        kept = {
-            n: y for n, y in outputs.items() if isinstance(y, np.ndarray) and y.dtype.kind in "fiub"
-        }
-        for name in outputs.keys() - kept.keys():
-            self.notes[:] = {*self.notes, f"{name} is not a numeric tensor, and was not compared."}
-        return kept
-
     def _nudged(self, array: np.ndarray, look: int) -> np.ndarray:
         if array.dtype.kind != "f":
             return array
@@ -120,7 +112,6 @@ def compare_files(
     )
     after = OnnxRuntime(result)
     outputs = compare_outputs(before, after, samples, tolerance, report)
-    report.notes += [note for note in before.notes if "not compared" in note]
     if marks:
         picked, batch = after_selection(after.graph), first_batch(after, samples)
         marks = [mark for mark in marks if mark.value not in picked]

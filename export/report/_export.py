@@ -11,6 +11,8 @@ from ._sections import Section
 from ._types import KeptInFp32, Latency, TensorSpec
 from ._verdict import costs
 
+_NO_PASS = ("failed", "inconclusive")
+
 
 @dataclass(repr=False)
 class ExportReport(Report):
@@ -27,12 +29,12 @@ class ExportReport(Report):
     bytes: int | None = None  # of the file, with its side file
     triton: str | None = None  # the model's folder in the repository
     quantisation: Quantisation | None = None
-    latency: Latency | None = None  # on this CPU, of a file that is made for one
+    latency: Latency | None = None  # on this CPU
 
     @property
     def passed(self) -> bool:
         """The ONNX file passed, and no engine failed. `engine.status` says whether that ran."""
-        engine_failed = self.engine is not None and self.engine.status == "failed"
+        engine_failed = self.engine is not None and self.engine.status in _NO_PASS
         return self.parity is not None and self.parity.passed and not engine_failed
 
     def _lead(self) -> list[Section]:
@@ -40,7 +42,7 @@ class ExportReport(Report):
         failed = bool(budget and not budget.holds)
         if self.engine:
             subject += f"; {self.engine.path}: {self.engine.status}"
-            failed = self.engine.status == "failed"
+            failed = self.engine.status in _NO_PASS
         fp32_size = None if self.precision == "fp32" else self.folding.weight_bytes_after
         found = lead(subject, self.parity, "failed" if failed else "")
         return found + costs(self.bytes, fp32_size, self.latency)

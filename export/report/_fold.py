@@ -7,6 +7,7 @@ from typing import Literal
 from ._base import Report
 from ._parity import ParityReport, lead
 from ._sections import Row, Section, count_text, size_text
+from ._verdict import costs
 
 
 @dataclass
@@ -35,6 +36,7 @@ class FoldReport(Report):
     weight_bytes_after: int
     parity: ParityReport | None = None
     notes: list[str] = field(default_factory=list)
+    bytes: int | None = None  # of the file that `fold` wrote
 
     @property
     def folded(self) -> list[BatchNormFate]:
@@ -49,7 +51,7 @@ class FoldReport(Report):
         return self.parity is not None and self.parity.passed
 
     def _lead(self) -> list[Section]:
-        return lead(self.path, self.parity)
+        return lead(self.path, self.parity) + costs(self.bytes, None, None)
 
     def _sections(self) -> list[Section]:
         return self._own_sections() + (self.parity._sections() if self.parity else [])

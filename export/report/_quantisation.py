@@ -95,7 +95,7 @@ class QuantizeReport(Report):
     parity: ParityReport | None = None
     notes: list[str] = field(default_factory=list)
     bytes: int | None = None
-    latency: Latency | None = None  # on this CPU, of a file that is made for one
+    latency: Latency | None = None  # on this CPU
 
     @property
     def passed(self) -> bool:

@@ -72,3 +72,4 @@ class Latency:
     fp32_ms: float | None
     batch: int
     device: str
+    emulated: bool = False  # the file is for a GPU, whose speed this does not tell

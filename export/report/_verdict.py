@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from ._sections import TONES, Section, count_text, size_text
 from ._types import Accuracy, Comparison, Latency
 
+_PROFILE = "Run trainops profile where it will serve"
+
 
 def verdict(subject: str, status: str) -> Section:
     return Section("Verdict", f"{status}: {subject}", TONES.get(status, "warn"))
@@ -36,7 +38,8 @@ def costs(size: int | None, fp32_size: int | None, latency: Latency | None) -> l
     if latency:
         beside = "" if latency.fp32_ms is None else f", beside {latency.fp32_ms:.3g} ms in fp32"
         where = f"at batch {latency.batch} on {latency.device}"
+        where += f", which only emulates this file. {_PROFILE}" * latency.emulated
         found.append(Section("Latency", f"{latency.ms:.3g} ms{beside}, {where}"))
     elif fp32_size is not None:
-        found.append(Section("Latency", "not measured. Run trainops profile where it will serve"))
+        found.append(Section("Latency", f"not measured. {_PROFILE}"))
     return found

@@ -48,6 +48,10 @@ class Backend(ABC):
         """The same artifact, run as a GPU would, where this backend computes more widely."""
         return None
 
+    def with_defaults(self) -> "Backend | None":
+        """The same artifact in its user's default session, where this one is set more strictly."""
+        return None
+
     def replay(self, model: Model, batch: Tensors, limit_for: LimitFor) -> list[Comparison]:
         """Layers that the backend checks on its own. Any that fails, fails the report."""
         return []

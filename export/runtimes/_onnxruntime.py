@@ -16,6 +16,7 @@ from ..graph._specs import input_specs, precision_of, quantised_as
 from ..passes.plugins._batch_norm import replace_plugins
 from ._backend import Arrays, Backend
 from ._emulation import emulate
+from ._numeric import as_numbers
 
 
 class OnnxRuntime(Backend):
@@ -111,7 +112,7 @@ def run_session(session: Any, feeds: Arrays) -> dict[str, np.ndarray]:
     names = [spec.name for spec in session.get_outputs()]
     shapes = ", ".join("x".join(map(str, array.shape)) for array in feeds.values())
     with explained(f"ONNX Runtime fails on the input {shapes}"):
-        return dict(zip(names, session.run(names, converted), strict=True))
+        return as_numbers(dict(zip(names, session.run(names, converted), strict=True)))
 
 
 def with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:

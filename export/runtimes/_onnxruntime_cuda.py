@@ -1,6 +1,7 @@
 """`verify --backend onnxruntime-cuda`."""
 
 import contextlib
+import copy
 import io
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from onnx_ir.passes.common import NameFixPass
 from ..core._errors import ExportError, explained, listing
 from ..graph._nodes import SHAPE_READERS, node_like, op_type
 from ..passes.plugins._batch_norm import replace_plugins
+from ._backend import Backend
 from ._onnxruntime import OnnxRuntime
 
+WITHOUT_TF32 = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 _CUDA = "CUDAExecutionProvider"
 _BF16, _FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 _NEEDS = (
@@ -24,9 +27,20 @@ _NEEDS = (
 
 class OnnxRuntimeCuda(OnnxRuntime):
     def prepare(self) -> bool:
-        replace_plugins(self.graph)
-        self.notes.append("TF32 was off. ONNX Runtime's default is on: serve with use_tf32=0.")
+        ends = (*self.graph.graph.inputs, *self.graph.graph.outputs)
+        self._runs_as_it_is = not replace_plugins(self.graph) and all(
+            value.dtype != _BF16 for value in ends
+        )
         return True
+
+    def with_defaults(self) -> Backend | None:
+        if not self._runs_as_it_is:
+            return None
+        served, options = copy.copy(self), onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        served._session = cuda_session(self.path, options, {})
+        served.precision = "tf32" if self.precision == "fp32" else self.precision
+        return served
 
     def in_gpu_arithmetic(self) -> None:
         return None
@@ -49,16 +63,16 @@ class OnnxRuntimeCuda(OnnxRuntime):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if not self.optimised:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return cuda_session(path, options)
+        return cuda_session(path, options, WITHOUT_TF32)
 
 
-def cuda_session(path: Path, options: Any) -> Any:
+def cuda_session(path: Path, options: Any, settings: dict[str, str]) -> Any:
     if _CUDA not in onnxruntime.get_available_providers():
         raise ExportError(
             "This ONNX Runtime has no CUDA provider. Run "
             "`pip uninstall onnxruntime && pip install --force-reinstall onnxruntime-gpu`."
         )
-    provider = _CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+    provider = _CUDA, dict(settings)
     with contextlib.redirect_stdout(io.StringIO()):
         onnxruntime.preload_dlls()
     with explained(f"The CUDA provider cannot load {path.name}", _NEEDS):

@@ -28,7 +28,9 @@ def cpu_latency(path: Path, samples: Samples) -> Latency:
         except ExportError:  # as its model, it takes no single sample
             call = runner.prepare(feeds := _feeds(samples, runner))
         size = len(feeds[samples.batched[0]]) if samples.batched else 1
-        return Latency(timed(call, size, _SECONDS, done).median_ms, None, size, runner.device)
+        ms = timed(call, size, _SECONDS, done).median_ms
+        is_native = runner.precision == "fp32" or read_terms(runner.graph).target == "onnxruntime"
+        return Latency(ms, None, size, runner.device, emulated=not is_native)
 
 
 def _feeds(samples: Samples, runner: OnnxRuntimeRunner) -> dict[str, np.ndarray]:

@@ -16,7 +16,7 @@ from ..graph._onnx_file import load_onnx
 from ..graph._specs import input_specs, precision_of, quantised_as
 from ..runtimes._backend import Arrays
 from ..runtimes._onnxruntime import typed_feeds
-from ..runtimes._onnxruntime_cuda import cuda_session
+from ..runtimes._onnxruntime_cuda import WITHOUT_TF32, cuda_session
 from ._stopwatch import WARM_UP, Call, Runner
 
 _PROFILED_RUNS = 5
@@ -37,7 +37,7 @@ class OnnxRuntimeRunner(Runner):
             graph=graph,
         )
         if on_gpu:
-            self.notes.append("TF32 was off, as it is in verify.")
+            self.notes.append("TF32 was off.")
 
     def prepare(self, feeds: Arrays) -> Call:
         session, feeds = self._session, typed_feeds(self._session, feeds)
@@ -94,6 +94,6 @@ class OnnxRuntimeRunner(Runner):
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         if self.on_gpu:
-            return cuda_session(self.path, options)
+            return cuda_session(self.path, options, WITHOUT_TF32)
         with explained(f"ONNX Runtime cannot load {self.path.name}"):
             return onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])

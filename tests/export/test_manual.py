@@ -1,4 +1,4 @@
-"""Each example on the manual's export pages runs as printed, on tiny models under those names."""
+"""The export pages' examples, today's and the release's, run as printed on tiny models."""
 
 import json
 import re
@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import trainops_export
+from tests import manual
 from tests.export.commands.test_export import TwoTowers
 from tests.export.engine.support import builds_engines, images
 from tests.export.models import (
@@ -37,24 +38,28 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PAGES = "export", "data", "folding", "quantisation", "parity", "serving", "tensorrt"
-EXAMPLES = {
-    (page, number): code
-    for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"```\w+\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    )
-}
+EXAMPLES, RELEASED = (
+    {
+        (page, number): code
+        for page in PAGES
+        for number, code in enumerate(manual.examples(f"docs/{page}.md", edition))
+    }
+    for edition in ("present", "released")
+)
 TESTED = set()
 X = torch.randn(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
 def example(page, number):
-    TESTED.add((page, number))
-    return pytest.mark.parametrize("code", [EXAMPLES[page, number]], ids=[f"{page}.md"])
+    """The test also runs the release's example in that place, if it was another."""
+    TESTED.add(place := (page, number))
+    codes = {RELEASED.get(place): f"released {page}.md", EXAMPLES.get(place): f"{page}.md"}
+    codes.pop(None, None)
+    return pytest.mark.parametrize("code", list(codes), ids=list(codes.values()))
 
 
 def test_no_example_lacks_a_test():
-    assert EXAMPLES.keys() == TESTED
+    assert EXAMPLES.keys() | RELEASED.keys() == TESTED
 
 
 def shell(code, exit_code=0):

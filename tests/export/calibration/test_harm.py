@@ -84,13 +84,26 @@ def projected_embedding(g):
     return g.op("MatMul", "x", g.weight(8, 128))
 
 
+def rectified_features(g):
+    return g.op("Relu", g.op("MatMul", "x", g.weight(8, 6)))
+
+
+def small_embedding(g):
+    g.op("MatMul", "x", g.weight(8, 6))
+    g.nodes[-1].output[0] = "embedding"
+    return "embedding"
+
+
 def detections(g):
     boxes, scores = (g.op("MatMul", "x", g.weight(8, 4)) for _ in range(2))
     return g.op("Concat", boxes, g.op("Sigmoid", scores), axis=1)
 
 
 @pytest.mark.parametrize("has_labels", [False, True])
-@pytest.mark.parametrize("output", [pooled_features, projected_embedding, detections])
+@pytest.mark.parametrize(
+    "output",
+    [pooled_features, rectified_features, projected_embedding, small_embedding, detections],
+)
 def test_a_budget_is_refused_where_the_largest_entry_means_nothing(tmp_path, output, has_labels):
     g = Graph("n", 8)
     data = {"x": g.random.normal(size=(200, 8)).astype(np.float32)}

@@ -167,3 +167,11 @@ def test_the_verdict_leads_and_the_rows_wait_for_verbose(tmp_path):
     assert "into conv2" not in printed and "into conv2" in report.to_text(verbose=True)
     assert report.versions["torch"] in torch.__version__ and report.versions["torch"] in page
     assert page.index("passed: net.onnx") < page.index("into conv2")
+
+
+@pytest.mark.slow
+def test_the_latency_of_a_file_for_a_gpu_is_marked_as_emulated():
+    printed = trainops(f"export {NET} --input 1x3x8x8 --precision fp16 -o net.onnx").stdout
+    (latency,) = (line for line in printed.splitlines() if line.startswith("Latency"))
+    assert "ms in fp32" in latency and "only emulates" in latency
+    assert trainops("fold net.onnx -o net.onnx").stdout.splitlines()[2].startswith("Size: ")

@@ -1,6 +1,7 @@
 import copy
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,10 @@ builds_engines = pytest.mark.skipif(
 )
 only_rtx = pytest.mark.skipif(
     list(installed_editions()) != ["tensorrt-rtx"], reason="needs tensorrt-rtx, without tensorrt"
+)
+needs_provider = pytest.mark.skipif(
+    "CUDAExecutionProvider" not in onnxruntime.get_available_providers(),
+    reason="needs onnxruntime-gpu",
 )
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about having no GPU")
 

@@ -153,9 +153,22 @@ def test_a_crash_becomes_a_message(tmp_path, exported_as, monkeypatch):
     assert not files(tmp_path)
 
 
-def test_an_engine_that_fails_its_check_is_not_written(tmp_path, relu):
+def test_an_engine_that_cannot_be_run_never_replaces_one_that_passed(tmp_path, relu):
+    def build(status, batch):
+        verdict = ParityReport("", "", status)
+        build_engine(relu, tmp_path / "e", batch=batch, check=lambda path: verdict)
+
+    build("built, not run", 1)
+    build("passed", 2)
+    with pytest.raises(ExportError, match="has passed parity, and stays"):
+        build("built, not run", 3)
+    assert load_report(tmp_path / "e.json").profile == {"n": [2, 2, 2]}
+
+
+@pytest.mark.parametrize("status", ["failed", "inconclusive"])
+def test_an_engine_that_fails_its_check_is_not_written(tmp_path, relu, status):
     with pytest.raises(ParityError, match="was not written"):
-        build_engine(relu, tmp_path / "e", check=lambda path: ParityReport("", "", "failed"))
+        build_engine(relu, tmp_path / "e", check=lambda path: ParityReport("", "", status))
     assert list(files(tmp_path)) == [relu.name]
 
 

@@ -5,11 +5,12 @@ import json
 import math
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 
-from tests.export.engine.support import builds_engines
-from tests.export.models import Composed, operators, run_file
+from tests.export.engine.support import builds_engines, needs_provider
+from tests.export.models import Composed, assert_computes, operators, run_file
 from tests.export.passes.fold.graphs import Graph
 from trainops_export import (
     ExportError,
@@ -58,6 +59,22 @@ def test_fold_makes_a_stated_condition_hold_and_keeps_it(tmp_path, rule):
     for batch, height in itertools.product((1, 3), range(1, 13)):
         holds = eval(rule, vars(math) | {"batch": batch, "height": height})
         assert runs(path, batch, height) == holds, (batch, height)
+
+
+@pytest.mark.gpu
+@needs_provider
+def test_the_cuda_provider_enforces_it(tmp_path):
+    path = stating("(height % 4) == 0 and batch <= 2", tmp_path / "m.onnx")
+    fold(path, path)
+    onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
+    assert session.get_providers()[0] == "CUDAExecutionProvider"
+    x = torch.randn(2, 3, 8, 4)
+    (y,) = session.run(None, {"x": x.numpy()})
+    torch.testing.assert_close(y, run_file(path, x)[0], rtol=0, atol=2e-2)  # in TF32
+    for shape in (3, 3, 8, 4), (2, 3, 6, 4):
+        with pytest.raises(Exception, match="This file is right only where"):
+            session.run(None, {"x": torch.ones(shape).numpy()})
 
 
 @pytest.mark.slow
@@ -121,15 +138,35 @@ def test_other_ways_to_a_file_enforce_it_too(tmp_path, way):
 
 
 @pytest.mark.slow
-def test_a_branch_that_torchscripts_tracer_fixed_far_from_the_example(tmp_path):
-    def forward(self, x):
-        y = self.gru(x.flatten(1, 2))[0].mean(1)
-        return y.tanh() if x.shape[2] > 300 else y
-
-    model = Composed(forward, gru=torch.nn.GRU(4, 4, batch_first=True))
-    report = export(model, torch.randn(2, 3, 5, 4), tmp_path / "m.onnx", dynamic=["height"])
+@pytest.mark.parametrize(
+    ("decide", "right", "wrong"),
+    [
+        (lambda x: x.tanh() if int(x.shape[2]) > 300 else x, 300, 301),
+        (lambda x: x * (2 if x.shape[2] < 4 else 1), 4, 3),
+        (lambda x: x.tanh() if x.shape[2] % 7 == 0 else x, 50, 49),
+        (lambda x: x[:, :, : min(x.shape[2], 100)], 100, 102),
+    ],
+    ids=["far", "same calls", "periodic", "min"],
+)
+def test_a_decision_that_torchscripts_tracer_fixed(tmp_path, decide, right, wrong):
+    gru, path = torch.nn.GRU(4, 4, batch_first=True), tmp_path / "m.onnx"
+    model = Composed(lambda self, x: self.gru(decide(x).flatten(1, 2))[0].mean(1), gru=gru)
+    report = export(model, torch.randn(2, 3, 8, 4), path, dynamic=["height"])
     assert report.captured_by == "torch.jit.trace"
-    assert runs(tmp_path / "m.onnx", 1, 300) and not runs(tmp_path / "m.onnx", 1, 301)
+    assert_computes(path, model, torch.randn(1, 3, right, 4))
+    assert not runs(path, 1, wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "is_large",
+    [lambda batch, height: batch > 4 and height > 40, lambda batch, height: batch * height > 2e2],
+    ids=["and", "float"],
+)
+def test_a_branch_that_takes_two_axes(tmp_path, is_large):
+    model = Composed(lambda self, x: x * (2 if is_large(x.shape[0], x.shape[2]) else 3))
+    export(model, torch.randn(2, 3, 8, 4), tmp_path / "m.onnx", dynamic=["height"])
+    assert runs(tmp_path / "m.onnx", 4, 50) and not runs(tmp_path / "m.onnx", 5, 41)
 
 
 @pytest.mark.slow

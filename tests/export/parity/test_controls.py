@@ -11,6 +11,7 @@ from tests.export.models import Composed
 from tests.export.passes.fold.graphs import Graph
 from trainops_export import ParityError, export, fold, verify
 from trainops_export.cli import app
+from trainops_export.parity._source_file import compare_files
 
 
 def seeded(seed, end, bias=0.0):
@@ -96,3 +97,19 @@ def test_an_inconclusive_fold_is_exit_1_and_replaces_nothing(tmp_path):
     with pytest.raises(ParityError):
         fold(path, tmp_path / "new.onnx")
     assert (tmp_path / "new.onnx").read_text() == "good"
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes"),
+    [
+        ("seq(float[n, 4])", "a = Mul(x, k) y = SequenceConstruct(x, a)"),
+        ("string[n, 4]", "a = Mul(x, k) b = Cast<to=7>(a) y = Cast<to=8>(b)"),
+    ],
+)
+def test_outputs_that_are_no_numeric_tensors_are_compared_too(tmp_path, kind, nodes):
+    def file(k):
+        text = f"(float[n, 4] x) => (float[n, 4] z, {kind} y) <float k = {{{k}}}>"
+        return write_graph(tmp_path / f"{k}.onnx", f"{text} {{z = Tanh(x) {nodes}}}")
+
+    assert fold(file(10), tmp_path / "out.onnx").passed
+    assert compare_files(file(10), file(11), None, None).first_divergence == "y"

@@ -42,6 +42,18 @@ def test_the_batch_norms_tell_that_real_inputs_are_pixels_up_to_255(tmp_path):
     assert_right_in_true_half(tmp_path / "m.onnx", model, pixels)
 
 
+def test_a_sum_along_dynamic_axes_holds_at_sizes_far_beyond_the_example(tmp_path):
+    def forward(self, x):
+        return self.dense(x.relu().sum((2, 3)) / (x.shape[2] * x.shape[3]))
+
+    model, path = Composed(forward, dense=nn.Linear(3, 4)), tmp_path / "m.onnx"
+    report = export(
+        model, torch.randn(1, 3, 8, 8), path, precision="fp16", dynamic=["height,width"]
+    )
+    assert [node.op for node in report.kept_in_fp32] == ["ReduceSum", "Div"]
+    assert_right_in_true_half(path, model, 1 + torch.rand(1, 3, 300, 300))
+
+
 class Masked(nn.Module):
     def forward(self, x, mask):
         return (x + (1 - mask) * torch.finfo(torch.float32).min).softmax(-1)

@@ -6,20 +6,18 @@ from torch import nn
 
 from tests.export.engine.support import (
     images,
+    needs_provider,
     trained,
     with_wrong_variance,
     without_gpu,
     write_graph,
 )
+from tests.export.quantised import patterns, pictures
 from trainops_export import ExportError, export, verify
 from trainops_export.graph._onnx_file import load_onnx
 from trainops_export.runtimes._onnxruntime_cuda import _data_nodes_on_cpu
 
 BACKEND = "onnxruntime-cuda"
-needs_provider = pytest.mark.skipif(
-    "CUDAExecutionProvider" not in onnxruntime.get_available_providers(),
-    reason="needs onnxruntime-gpu",
-)
 
 
 @without_gpu
@@ -58,6 +56,19 @@ class TestOnTheGpu:
         report = verify(model, tmp_path / "resnet.onnx", x, backend=BACKEND)
         assert report.passed, report
         assert report.precision == precision  # and so the tolerance has no room for TF32
+        assert ("rounds to TF32, the error is" in str(report)) == (precision == "fp32")
+
+    @pytest.mark.parametrize("precision", ["int8", "fp16"])
+    def test_a_default_session_computes_the_model(self, quantised, tmp_path, precision):
+        path, x = quantised()[0], pictures(32, seed=1)
+        if precision == "fp16":
+            export(patterns(), x, path := tmp_path / "half.onnx", precision="fp16", check=False)
+        onnxruntime.preload_dlls()
+        session = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
+        assert session.get_providers()[0] == "CUDAExecutionProvider"
+        found = torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+        expected = patterns().double()(x.double())
+        assert (found - expected).norm() < {"int8": 0.15, "fp16": 0.02}[precision] * expected.norm()
 
     def test_a_wrong_statistic_is_found(self, net, exported_as):
         wrong = with_wrong_variance(net, "norms.1")
