@@ -22,7 +22,7 @@ from ..runtimes._onnxruntime import run_session, session_of
 
 _DEVIATIONS = 8  # that real activations reach from their mean
 _TINY = 2**-14  # below it, fp16 loses digits
-_LONG = 2**16  # what a dynamic axis may come to
+_SHORT, _LONG = 512, 2**16  # an axis that is cheap to run longer, and what one may come to
 _GROWS = 1.3  # for each doubling; a norm grows by the root of 2
 
 
@@ -80,7 +80,8 @@ def _growth(probe: "_Probe", example: Tensors, specs: list[TensorSpec]) -> np.nd
     flat = next(islice(extreme_inputs(example), 1, None), example)  # on which sums add up
     total = np.ones(1)
     for label, size in axis_sizes(specs, flat).items():
-        peaks = [probe.peaks([resized(flat, specs, label, n * size)], True) for n in (1, 2, 4)]
+        least = size if size <= _SHORT else size // 4
+        peaks = [probe.peaks([resized(flat, specs, label, n * least)], True) for n in (1, 2, 4)]
         with np.errstate(divide="ignore", invalid="ignore"):
             rate = np.nan_to_num(np.minimum(peaks[1] / peaks[0], peaks[2] / peaks[1]), posinf=1)
         doublings = max(math.log2(_LONG / size), 4)

@@ -46,11 +46,12 @@ def assumptions_of(
 
 
 def decisions_on_sizes(
-    module: nn.Module, inputs: Tensors, axes: Axes
+    module: nn.Module, inputs: Tensors, axes: Axes, place: str
 ) -> tuple[list[Condition], bool]:
     """What TorchScript's tracer does not tell, from a run on symbolic sizes.
 
-    Also whether that is all: the run ends where Python needs a value, and may fix an axis.
+    Also whether that is all: the run ends where Python needs a value, and may fix an axis,
+    for which `place` is blamed.
     """
     ends: list[bool] = []
 
@@ -76,13 +77,14 @@ def decisions_on_sizes(
             )
     except Exception:
         return [], False
-    labels = {
-        str(x.shape[axis]): label
+    symbols = {
+        label: str(x.shape[axis])
         for name, x in zip(inputs, examples_of(program), strict=True)
         for axis, label in axes[name].items()
     }
-    found = assumptions_of(program, labels, is_given=False)
-    return found, bool(ends) and not any(map(str.isdigit, labels))
+    fixed = [Condition(f"{label} == {n}", place) for label, n in symbols.items() if n.isdigit()]
+    found = assumptions_of(program, {s: label for label, s in symbols.items()}, is_given=False)
+    return found + fixed, bool(ends) and not fixed
 
 
 class OneStep(TorchFunctionMode):

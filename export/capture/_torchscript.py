@@ -70,9 +70,10 @@ def by_tracing(
     write_marks(model, [Mark(value.name or "", *mark) for value, mark in marks.items()])
     captured = Captured(model, "torch.jit.trace")
     if unused is not None and (places := list(dict.fromkeys(observed.watcher.on_sizes))):
-        captured.assumptions, is_all = decisions_on_sizes(unused, inputs, axes)
+        first = os.path.basename(places[0])
+        captured.assumptions, is_all = decisions_on_sizes(unused, inputs, axes, first)
         if not is_all:
-            captured.blind_at = os.path.basename(places[0])
+            captured.blind_at = first
             captured.notes.append(f"Tracing fixed what Python made of a size at {listing(places)}.")
     return captured
 

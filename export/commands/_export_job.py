@@ -59,7 +59,7 @@ class Job:
         axes = {size for spec in samples.specs for size in spec.shape if isinstance(size, str)}
         assumed = captured.assumptions + [Condition(f"{axis} != 1") for axis in sorted(axes)]
         if captured.blind_at:
-            assumed += far_branches(self.model, samples, captured.blind_at)
+            assumed[:0] = far_branches(self.model, samples, captured.blind_at)
         parity = verified(self.model, draft, data, "onnxruntime", tolerance, assumed)
         if conditions := parity.conditions:
             check_axes_stay_free(conditions, samples)

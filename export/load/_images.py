@@ -24,7 +24,10 @@ _ENDINGS = {
 }
 _SPLITS = (r"val(id|idation)?|dev|eval", r"test(ing)?", r"train(ing|val)?")  # the best first
 _PICTURES = re.compile(r"(jpeg)?(images?|imgs?)|photos|pictures|frames|leftimg8bit|rgb")
-_ANNOTATIONS = re.compile(r".*(mask|label|annot|segmentation|trimap|imagesets).*|ann(_dir)?|gt.*")
+_ANNOTATIONS = re.compile(
+    r".*(mask|label|annot|segmentation|trimap|imagesets|depth|disparit|ground.?truth).*"
+    r"|ann(_dir)?|gt.*|segs?|targets?|normals|alphas?|mattes?"
+)
 
 
 @dataclass

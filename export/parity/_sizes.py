@@ -17,8 +17,9 @@ from ._paths import other_paths
 
 MAX_VALUES = 2**24  # of an input that is only a probe
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64)  # models with skip connections take multiples of their stride
+_FIXED = re.compile(r"(\w+) == \d+")  # Python read the size, and may have made anything of it
 _TRIES = 3
-_CORNER_VALUES = 2**19  # of an input that is large along two axes
+_FAR_RUN, _FAR_VALUES = 2**10, 2**19  # of an axis and an input, where a harmless branch is doubted
 _FAR = 2**13
 
 
@@ -47,18 +48,27 @@ def check_axes_stay_free(conditions: Sequence[Condition], samples: Samples) -> N
             )
 
 
+def _far(inputs: Tensors, size: int, most: int) -> int:
+    values = sum(x.numel() for x in inputs.values())
+    return size * max(2, min(_FAR_VALUES // values, _FAR_RUN // size, most))
+
+
 class Sizes:
     def __init__(self, runtime: Backend) -> None:
         self.runtime, self.specs = runtime, runtime.inputs
         self.conditions = read_terms(runtime.graph).conditions
         leading = next((spec.shape[0] for spec in self.specs if spec.shape), None)
         self.batch = leading if isinstance(leading, str) else ""
+        self._wrong: list[Tensors] = []  # as the survey found
 
     def takes_batch(self, size: int) -> bool:
         return self._in_range(self.batch, size) and not broken(self.conditions, {self.batch: size})
 
     def probes(self, oracle: Oracle, inputs: Tensors, batches: set[int]) -> Iterator[Tensors]:
         """`batches` are the batch sizes that the data had."""
+        yield from (
+            x for x in self._wrong if not broken(self.conditions, axis_sizes(self.specs, x))
+        )
         sizes = axis_sizes(self.specs, inputs)
         for label, size in sizes.items():
             at = partial(self._resized, inputs, label)
@@ -98,21 +108,28 @@ class Sizes:
             changed = inputs
             for label, size in changes:
                 changed = self._resized(changed, label, size)
-            return is_right(changed) if oracle.runs(changed) else None
+            found = is_right(changed) if oracle.runs(changed) else None
+            self._wrong += [changed] * (found is False)
+            return found
 
-        for assumption in assumptions:
+        for assumption in sorted(assumptions, key=lambda a: bool(_FIXED.fullmatch(a.rule))):
             if broken([assumption], sizes):
                 continue  # the data itself shows whether that matters
+            fixed = _FIXED.fullmatch(assumption.rule)
             breaches = list(self._breaches(assumption, inputs, sizes))
             verdicts = (verdict(breach) for breach in breaches[:_TRIES])
             found = next((v for v in verdicts if v is not None), None)
             if found and assumption.place:  # a branch may be harmless at its border, or by luck
                 largest = max(breaches, key=lambda breach: breach[1])
                 further = [[breach] for breach in (*breaches[1:_TRIES], largest)]
-                further += self._with_other_axes(breaches[0], inputs, sizes)
+                if fixed:
+                    far = fixed[1], _far(inputs, sizes[fixed[1]], _FAR_RUN)
+                    further += [] if broken(self.conditions, sizes | dict([far])) else [[far]]
+                else:
+                    further += self._with_other_axes(breaches[0], inputs, sizes)
                 found = all(verdict(*changes) is not False for changes in further)
             untried = found is None and assumption.place and (breaches or not self.conditions)
-            if found is False or untried:
+            if (found is False and not fixed) or untried:
                 self.conditions.append(assumption)
 
     def _with_other_axes(
@@ -120,10 +137,8 @@ class Sizes:
     ) -> Iterator[list[tuple[str, int]]]:
         """Of `height > 32 and width > 32`, the tracer saw only the part that was false."""
         changed = self._resized({n: x.to("meta") for n, x in inputs.items()}, *breach)
-        values = sum(x.numel() for x in changed.values())
         for label in sorted(sizes.keys() - {breach[0]}):
-            far = sizes[label] * max(2, min(_CORNER_VALUES // values, 64))
-            for size in far, max(sizes[label] // 4, 2):
+            for size in _far(changed, sizes[label], 16), max(sizes[label] // 4, 2):
                 if not broken(self.conditions, sizes | dict([breach, (label, size)])):
                     yield [breach, (label, size)]
 

@@ -14,6 +14,7 @@ from tests.export.models import Composed, assert_computes, operators, run_file
 from tests.export.passes.fold.graphs import Graph
 from trainops_export import (
     ExportError,
+    ParityError,
     build_engine,
     export,
     fold,
@@ -155,6 +156,13 @@ def test_a_decision_that_torchscripts_tracer_fixed(tmp_path, decide, right, wron
     assert report.captured_by == "torch.jit.trace"
     assert_computes(path, model, torch.randn(1, 3, right, 4))
     assert not runs(path, 1, wrong)
+
+
+@pytest.mark.slow
+def test_a_decision_that_no_tracer_sees_fails_far_from_the_example(tmp_path):
+    model = Composed(lambda self, x: x * (2 if int(x.shape[1]) > 300 else 3))
+    with pytest.raises(ParityError, match="x=2x1024"):
+        export(model, torch.randn(2, 8), tmp_path / "m.onnx", dynamic=["1=length"])
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ def write(root, *places):
         (["train/cat", "train/dog", "val/cat", "val/dog"], 2, ["cat", "dog"]),
         (["images/train2017", "images/val2017", "labels/val2017"], 1, []),
         (["val/images", "val/masks", "Test/images"], 1, []),
+        (["val/rgb", "val/depth"], 1, []),
         (["val_a/x", "val_a/y", "val_b/x", "val_b/y"], 2, ["x", "y"]),
     ],
 )
