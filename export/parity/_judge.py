@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core._errors import ExportError
 from ..core._progress import step
-from ..graph._terms import axis_sizes, broken
+from ..graph._terms import axis_sizes
 from ..load._inputs import Tensors, as_feeds
 from ..load._samples import Batch, Samples
 from ..load._stress import extreme_inputs, telling_inputs
@@ -117,7 +117,7 @@ def compare_outputs(
         probes = map(Batch, sizes.probes(oracle, small, batch_sizes))
         for batch in itertools.chain(samples.batches(sizes.takes_batch), probes):
             given = axis_sizes(runtime.inputs, batch.inputs)
-            for condition in broken(sizes.conditions, given):
+            for condition in sizes.rules_out(batch.inputs):
                 raise ExportError(
                     f"The file is right only where {condition}, and the data has the sizes "
                     f"{describe(batch.inputs)}. Give other data, or export with such an example."

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 from ..core._errors import ExportError
 from ..graph._terms import axis_sizes, broken, read_terms
-from ..load._inputs import Tensors, resized
+from ..load._inputs import Tensors, as_feeds, resized
 from ..load._samples import Samples
 from ..load._torch_model import Model, inference_copy
 from ..report import Condition
@@ -56,7 +57,8 @@ def _far(inputs: Tensors, size: int, most: int) -> int:
 class Sizes:
     def __init__(self, runtime: Backend) -> None:
         self.runtime, self.specs = runtime, runtime.inputs
-        self.conditions = read_terms(runtime.graph).conditions
+        self._stated = read_terms(runtime.graph).conditions
+        self.conditions = list(self._stated)
         leading = next((spec.shape[0] for spec in self.specs if spec.shape), None)
         self.batch = leading if isinstance(leading, str) else ""
         self._wrong: list[Tensors] = []  # as the survey found
@@ -64,12 +66,28 @@ class Sizes:
     def takes_batch(self, size: int) -> bool:
         return self._in_range(self.batch, size) and not broken(self.conditions, {self.batch: size})
 
+    def rules_out(self, inputs: Tensors) -> list[Condition]:
+        """A condition that the file only states, as those of 0.1 do, protects nobody."""
+        found = broken(self.conditions, axis_sizes(self.specs, inputs))
+        if found and all(condition in self._stated for condition in found):
+            with suppress(ExportError):
+                self.runtime.run(as_feeds(inputs))
+                self.runtime.notes.append(
+                    f"The file runs where {found[0]} is false. trainops fold makes it refuse that."
+                )
+                return []
+        return found
+
     def probes(self, oracle: Oracle, inputs: Tensors, batches: set[int]) -> Iterator[Tensors]:
         """`batches` are the batch sizes that the data had."""
         yield from (
             x for x in self._wrong if not broken(self.conditions, axis_sizes(self.specs, x))
         )
         sizes = axis_sizes(self.specs, inputs)
+        for condition in self._stated:
+            for breach in list(self._breaches(condition, inputs, sizes, []))[:1]:
+                if not self.rules_out(x := self._resized(inputs, *breach)) and oracle.runs(x):
+                    yield x
         for label, size in sizes.items():
             at = partial(self._resized, inputs, label)
             shapes_at = partial(self._resized, {n: x.to("meta") for n, x in inputs.items()}, label)
@@ -116,7 +134,7 @@ class Sizes:
             if broken([assumption], sizes):
                 continue  # the data itself shows whether that matters
             fixed = _FIXED.fullmatch(assumption.rule)
-            breaches = list(self._breaches(assumption, inputs, sizes))
+            breaches = list(self._breaches(assumption, inputs, sizes, self.conditions))
             verdicts = (verdict(breach) for breach in breaches[:_TRIES])
             found = next((v for v in verdicts if v is not None), None)
             if found and assumption.place:  # a branch may be harmless at its border, or by luck
@@ -143,7 +161,7 @@ class Sizes:
                     yield [breach, (label, size)]
 
     def _breaches(
-        self, assumption: Condition, inputs: Tensors, sizes: dict[str, int]
+        self, assumption: Condition, inputs: Tensors, sizes: dict[str, int], kept: list[Condition]
     ) -> Iterable[tuple[str, int]]:
         """Round sizes come first, as the model is likelier to take them."""
         named = [
@@ -154,7 +172,7 @@ class Sizes:
             for label in sizes.keys() & set(re.findall(r"\w+", assumption.rule))
             for other in {*range(1, min(2 * sizes[label], 512) + 66), sizes[label] + 1, *named}
             if broken([assumption], changed := sizes | {label: other})
-            if self._fits(inputs, label, other) and not broken(self.conditions, changed)
+            if self._fits(inputs, label, other) and not broken(kept, changed)
         ]
 
         def rank(breach: tuple[str, int]) -> tuple[int, int, str]:

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 
-from tests.export.engine.support import builds_engines, needs_provider
+from tests.export.engine.support import builds_engines, needs_provider, write_graph
 from tests.export.models import Composed, assert_computes, operators, run_file
 from tests.export.passes.fold.graphs import Graph
 from trainops_export import (
@@ -19,14 +19,15 @@ from trainops_export import (
     export,
     fold,
     quantize,
+    verify,
     write_triton_repository,
 )
 
 
-def stating(rule, path):
+def stating(rule, path, model=None):
     """As earlier releases wrote it: the condition is a note."""
     g = Graph("batch", 3, "height", 4)
-    model = g.model(g.bn(g.conv("x", 3, 4), 4))
+    model = model or g.model(g.bn(g.conv("x", 3, 4), 4))
     terms = {"version": 1, "conditions": [{"rule": rule, "place": "m.py:1"}]}
     onnx.helper.set_model_props(model, {"trainops.terms": json.dumps(terms)})
     onnx.save(model, path)
@@ -84,6 +85,17 @@ def test_a_quantised_file_keeps_it(tmp_path, target):
     path = stating("batch <= 16", tmp_path / "m.onnx")
     quantize(path, path, torch.randn(16, 3, 4, 4), target=target)
     assert runs(path, 16, 4) and not runs(path, 17, 4)
+
+
+def test_a_file_that_only_states_its_condition_does_not_pass(tmp_path):
+    path = write_graph(
+        tmp_path / "m.onnx", "(float[batch, 4] x) => (float[batch, 4] y) {y = Tanh(x)}"
+    )
+    stating("batch <= 16", path, onnx.load(path))
+    report = verify(Composed(branch), path)
+    assert report.status == "failed" and "trainops fold" in str(report)
+    fold(path, path)
+    assert verify(Composed(branch), path).passed
 
 
 def test_triton_gets_no_file_that_is_wrong_at_some_sizes(tmp_path):
