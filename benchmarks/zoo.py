@@ -1,12 +1,14 @@
 """Real models, exported beside plain torch.onnx.export, and faults planted in their files.
 
-It needs `pip install transformers ultralytics`, and downloads three models.
+It needs `pip install transformers ultralytics`, and downloads five models. TRAINOPS_PHOTOS names a
+folder of 500 photographs, and TRAINOPS_BENCHMARK_CACHE keeps trained weights between runs.
 """
 
 import contextlib
 import copy
 import io
 import logging
+import os
 import tempfile
 import time
 import warnings
@@ -21,7 +23,7 @@ import torch
 from torch import nn
 
 import trainops_export
-from benchmarks import faults
+from benchmarks import faults, pipelines
 from benchmarks.table import Table
 from trainops_export import ExportError, ParityError, TensorSpec
 
@@ -171,21 +173,33 @@ def measure(name: str, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return exported, judged
 
 
-def run() -> list[Table]:
-    torch.set_num_threads(1)
+def tables() -> list[Table]:
     exports = Table(
         "Real models: result, and processor seconds",
         "trainops' time includes verification at several sizes; the peer's file is only loaded. "
         "The first three are pretrained, and the others have random weights with the statistics "
         "of one batch. DistilBERT has a dynamic length, LR-ASPP and YOLO a dynamic height and "
         "width, and the LSTM a dynamic number of frames. torchvision's detectors include their "
-        "NMS. Engines are TensorRT-RTX's, built and not run.",
+        "NMS, and are traced as they are, without `nms`. Engines are "
+        "TensorRT-RTX's, built and not run.",
     )
     judge = Table("Parity: right files, and faults planted in them", faults.METHOD)
+    return [exports, judge, Table("Whole pipelines, in fp32", pipelines.METHOD)]
+
+
+def run() -> list[Table]:
+    torch.set_num_threads(1)
+    if "TRAINOPS_PHOTOS" not in os.environ:
+        raise SystemExit(__doc__)
+    exports, judge, whole = tables()
     for name in ZOO:
         with tempfile.TemporaryDirectory() as folder:
             exported, judged = measure(name, Path(folder))
         print(exported, judged, flush=True)
         exports.rows.append(exported)
         judge.rows.append(judged)
-    return [exports, judge]
+    for name in pipelines.MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            whole.rows.append(pipelines.measure(name, Path(folder)))
+        print(whole.rows[-1], flush=True)
+    return [exports, judge, whole]

@@ -11,6 +11,7 @@ from ..report import TensorSpec
 from ._options import numbers
 
 if TYPE_CHECKING:
+    from ..load._images import ImageFolder
     from ..load._samples import Data
 
 _PerChannel = Annotated[
@@ -22,7 +23,10 @@ _PerChannel = Annotated[
 class DataOptions:
     data: Annotated[
         Path | None,
-        Option(metavar="PATH", help="A folder of pictures, or .npy, .npz, .pt or .safetensors."),
+        Option(
+            metavar="PATH",
+            help="A folder of pictures, a YOLO data.yaml, COCO's JSON, or a file of arrays.",
+        ),
     ] = None
     mean: _PerChannel = None
     std: _PerChannel = None
@@ -33,23 +37,35 @@ class DataOptions:
     interpolation: Annotated[
         Literal["bilinear", "bicubic", "nearest"] | None, Option(help="How pictures are resized.")
     ] = None
+    fit: Annotated[
+        Literal["crop", "stretch", "letterbox"] | None,
+        Option(help="How a picture takes the input's proportions. Default: as the model declares."),
+    ] = None
 
-    def real(self) -> "Data | None":
-        if (self.mean, self.std, self.resize, self.interpolation) == (None,) * 4:
-            if self.data is None or self.data.expanduser().is_dir():
-                return self.data
-            from ..load._columns import check_data_file
-
-            check_data_file(self.data)
-            return self.data
-        if self.data is None or not self.data.expanduser().is_dir():
-            raise ExportError(
-                "--mean, --std, --resize and --interpolation need a folder in --data."
-            )
+    def settings(self) -> "ImageFolder | None":
+        """How to prepare pictures, if any flag says."""
+        if (self.mean, self.std, self.resize, self.interpolation, self.fit) == (None,) * 5:
+            return None
         from ..load._images import ImageFolder
 
-        means, deviations = numbers("--mean", self.mean, float), numbers("--std", self.std, float)
-        return ImageFolder(self.data, None, means, deviations, self.resize, self.interpolation)
+        given = numbers("--mean", self.mean, float), numbers("--std", self.std, float)
+        return ImageFolder("", None, *given, self.resize, self.interpolation, fit=self.fit)
+
+    def real(self, preprocess: bool = False) -> "Data | None":
+        """A file that cannot serve is refused here, before any work."""
+        from ..load._columns import check_data_file
+        from ..load._data_sets import is_description, list_data_set
+
+        path, settings = self.data and self.data.expanduser(), self.settings()
+        if path and is_description(path):
+            list_data_set(path)
+        elif not (path and path.is_dir()):
+            if settings and (path or not preprocess):
+                raise ExportError(
+                    "--mean, --std, --resize, --interpolation and --fit need a folder in --data."
+                )
+            return path and check_data_file(path) and self.data
+        return replace(settings, path=self.data) if settings and self.data else self.data
 
 
 @dataclass

@@ -9,6 +9,7 @@ from . import _options as options
 from ._build import EngineOptions
 from ._data import InputOptions
 from ._model import ModelOptions
+from ._pipeline import PipelineOptions
 from ._quantize import FloatPrecision, MaxDrop, Target
 from ._shell import run
 
@@ -18,6 +19,7 @@ def export(
     output: options.Output,
     inputs: InputOptions,
     building: EngineOptions,
+    pipeline: PipelineOptions,
     batch_norm: Annotated[
         Literal["fold", "keep", "plugin"], Option(help="What becomes of batch norms.")
     ] = "fold",
@@ -41,6 +43,7 @@ def export(
         int | None, Option(help="18 by default, 19 for int8 and fp8, and 22 for bf16.")
     ] = None,
     tolerance: options.Tolerance = None,
+    metric: options.Metric = None,
     check: options.Verify = True,
     reports: options.Reports = None,
     verbose: options.Verbose = False,
@@ -55,7 +58,8 @@ def export(
         from ..commands import _export
         from ..engine._build import check_engine_options
 
-        flags, example, samples = building.given(), inputs.specs(), inputs.real()
+        flags, example, nms = building.given(), inputs.specs(), pipeline.suppression()
+        samples = inputs.real(pipeline.preprocess)
         if engine is not None:
             check_engine_options(**flags)
         module, notes = model.load()
@@ -79,6 +83,11 @@ def export(
                 target=target,
                 float_precision=float_precision,
                 max_drop=max_drop,
+                outputs=pipeline.outputs,
+                preprocess=pipeline.preprocess and (inputs.settings() or True),
+                nms=nms,
+                mask=pipeline.mask,
+                metric=metric,
             )
         except (ParityError, ExportError) as failure:
             if isinstance(failure.report, ExportReport):
@@ -88,4 +97,5 @@ def export(
         return report
 
     outputs = [output, engine, options.record_of(engine), building.timing_cache]
-    run(job, reports, verbose=verbose, inputs=[*model.files(), inputs.data], outputs=outputs)
+    sources = [*model.files(), inputs.data, options.file_of(metric)]
+    run(job, reports, verbose=verbose, inputs=sources, outputs=outputs)

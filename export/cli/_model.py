@@ -24,7 +24,7 @@ class ModelOptions:
         Argument(
             metavar="MODEL",
             help="file.py:factory, package.module:factory, timm:NAME, torchvision:NAME, hf:NAME, "
-            "FILE.pt2 or a pickled model.",
+            "FILE.pt2 or a pickled model. #PART after it names a part.",
         ),
     ]
     weights: Annotated[
@@ -54,7 +54,9 @@ class ModelOptions:
 
     def load(self) -> tuple["Model", list[str]]:
         """The model with its weights, and notes on loading them."""
-        spec, chooses = self.model, self.ema or self.weights_key is not None
+        from ..load._model import load_model, part_of, split_part
+
+        (spec, part), chooses = split_part(self.model), self.ema or self.weights_key is not None
         is_pickle = Path(spec).expanduser().is_file() and not spec.lower().endswith(".pt2")
         if not self.weights and (self.skip_keys or (chooses and not is_pickle)):
             raise ExportError(
@@ -64,24 +66,25 @@ class ModelOptions:
             import torch
 
             from ..load._checkpoint import load_weights
-            from ..load._model import load_model
 
             torch.manual_seed(0)  # export and verify must build the same model
             arguments = dict(map(_argument, self.arguments or ()))
             consent: dict[str, Any] = {"allow_pickle": self.allow_pickle}
             choice: dict[str, Any] = consent | {"ema": self.ema, "key": self.weights_key}
             if not self.weights:
-                return load_model(spec, arguments, **choice), []
+                return load_model(self.model, arguments, **choice), []
             model = load_model(spec, arguments, pretrained=False, **consent)
-            return model, load_weights(model, self.weights, skip=self.skip_keys or (), **choice)
+            notes = load_weights(model, self.weights, skip=self.skip_keys or (), **choice)
+            return part_of(model, part) if part else model, notes
 
     def files(self) -> list[str | Path]:
         """The files and folders that these options may name, found without running any of them."""
-        source, _, name = self.model.rpartition(":")
+        whole = self.model.rpartition("#")[0] or self.model
+        source, _, name = whole.rpartition(":")
         module, ends = source.replace(".", "/"), (".py", "/__init__.py")
         packaged = (f"{folder}/{module}{end}" for folder in (".", *sys.path) for end in ends)
-        named = [name] if source == "hf" else [source or self.model, *packaged]
-        return [self.model, *named, *(self.weights or ())]
+        named = [name] if source == "hf" else [source or whole, *packaged]
+        return [self.model, whole, *named, *(self.weights or ())]
 
 
 def _argument(text: str) -> tuple[str, Any]:

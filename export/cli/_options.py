@@ -19,7 +19,15 @@ Reports = Annotated[
     list[Path] | None,
     Option("--report", metavar="FILE", help="Save the report as .json or .html. Repeats."),
 ]
+Metric = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The task's figure: top1, map, miou, cosine or FILE.py:FUNCTION."),
+]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Print every row of the report.")]
+
+
+def file_of(metric: str | None) -> str | None:
+    return (metric and metric.rpartition(":")[0]) or None
 
 
 def record_of(engine: Path | None) -> Path | None:

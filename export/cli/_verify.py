@@ -20,6 +20,7 @@ def verify(
         Option(help="What runs it. Default: tensorrt for an engine, or else onnxruntime."),
     ] = None,
     tolerance: options.Tolerance = None,
+    metric: options.Metric = None,
     reports: options.Reports = None,
     verbose: options.Verbose = False,
 ) -> None:
@@ -31,9 +32,17 @@ def verify(
 
         given = inputs.real_or_random()
         module, notes = model.load()
-        report = _verify.verify(module, artifact, given, backend=backend, tolerance=tolerance)
+        report = _verify.verify(
+            module, artifact, given, backend=backend, tolerance=tolerance, metric=metric
+        )
         report.notes[:0] = notes
         return report
 
-    sources = [*model.files(), inputs.data, artifact, options.record_of(artifact)]
+    sources = [
+        *model.files(),
+        inputs.data,
+        artifact,
+        options.record_of(artifact),
+        options.file_of(metric),
+    ]
     run(job, reports, verbose=verbose, must_run=True, inputs=sources)

@@ -17,8 +17,10 @@ from ..core._progress import step
 from ..engine._build import build_engine, check_engine_options
 from ..engine._profile import resolve_profile
 from ..engine._record import record_path
+from ..graph._pipeline import PICTURES
 from ..graph._specs import input_specs
-from ..load._example import example_for
+from ..load._heads import Outputs, parse_outputs, with_outputs
+from ..load._images import ImageFolder
 from ..load._inputs import Inputs, as_specs
 from ..load._samples import Data, Samples
 from ..load._torch_model import (
@@ -27,10 +29,13 @@ from ..load._torch_model import (
     has_fake_quantisers,
     inference_copy,
     split_constants,
+    user_module,
 )
+from ..metrics._task import MetricName
 from ..parity._tolerance import check_tolerance
 from ..report import EngineReport, ExportReport, ParityError
 from ._export_job import Job
+from ._pipeline import plan_for
 from ._quantize import (
     QDQ_OPSET,
     QUANTISED,
@@ -68,6 +73,12 @@ def export(
     target: str | None = None,
     float_precision: str | None = None,
     max_drop: float | None = None,
+    outputs: Outputs | None = None,
+    preprocess: bool | ImageFolder = False,
+    fit: str | None = None,
+    nms: bool | Mapping[str, Any] | None = None,
+    mask: bool = False,
+    metric: MetricName | None = None,
 ) -> ExportReport:
     """Writes `model`, as it runs in eval mode, to an ONNX file, and proves that the two agree.
 
@@ -90,6 +101,14 @@ def export(
         engine_options: Arguments for `build_engine`, such as {"batch": "1:8:32"}.
         triton: A Triton model repository, to put the engine in, or else the ONNX file.
         target, float_precision, max_drop: For int8 and fp8, as in `quantize`.
+        outputs: Those to keep, as ["logits", "aux=side"] or {"aux": "side"}.
+        preprocess: The file takes uint8 RGB pictures of any size, channels last. Without `data`,
+            an ImageFolder here gives the mean and the like.
+        fit: How a picture becomes the input: "crop", "stretch" or "letterbox".
+        nms: The file gives count, boxes, scores and labels. True, or a dict of any of "score",
+            "iou" and "max_detections".
+        mask: The file gives a class for each pixel.
+        metric: "top1", "map", "miou", "cosine", or a function of a sample's outputs and target.
     """
     check_choice("batch_norm", batch_norm, ("fold", "keep", "plugin"))
     check_choice("precision", precision, ("fp32", "fp16", "bf16", *QUANTISED))
@@ -109,14 +128,23 @@ def export(
         )
     model, example_inputs = split_constants(model, example_inputs)
     notes = check_weights(inference_copy(model))
-    example = example_for(model, example_inputs, data)
-    job = Job(model, str(path), batch_norm, precision, cast_io, settings, check, tolerance, notes)
+    if (names := parse_outputs(outputs)) and user_module(model) is None:
+        raise ExportError("--outputs needs the model: a .pt2 file keeps the outputs that it has.")
+    chosen = with_outputs(model, names)
+    plan = plan_for(chosen, example_inputs, data, dynamic, preprocess, fit, nms, mask)
+    example = plan.example
+    for name in set(names.values()) & {*example.inputs, *[PICTURES] * bool(preprocess)}:
+        raise ExportError(f"{name} is the name of an input. Choose another with --outputs OLD=NEW.")
+    job = Job(
+        model, plan, names, metric, str(path), batch_norm, precision, cast_io, settings, check,
+        tolerance, notes,
+    )  # fmt: skip
 
     def attempt(captured: Captured) -> tuple[ExportReport, Samples]:
-        samples = example.samples_for(input_specs(captured.graph))
+        samples = plan.samples_for(input_specs(captured.graph))
         if engine is not None:
             ranges = engine_options.get("ranges") or {}
-            resolve_profile(samples.specs, engine_options.get("batch"), ranges)
+            resolve_profile(plan.file_samples(samples).specs, engine_options.get("batch"), ranges)
         if settings and not keeps_own_nodes(captured.graph, settings):
             check_real(data)
             split_for(samples, max_drop)
@@ -124,14 +152,20 @@ def export(
 
     with staged(path) as draft:
         found = captures(
-            model, example.inputs, static_batch, dynamic, opset or least_opset, opset is None
+            plan.network,
+            example.inputs,
+            static_batch,
+            plan.dynamic,
+            opset or least_opset,
+            opset is None,
         )
         graph, (report, samples) = _first_that_passes(found, attempt)
         job.finish(graph, samples, report, draft)
         report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
     try:
         if engine is not None:
-            run = partial(verified, model, data=samples, backend="tensorrt", tolerance=tolerance)
+            given = {"data": plan.file_samples(samples), "tolerance": tolerance, "metric": metric}
+            run = partial(verified, model, backend="tensorrt", **given)  # type: ignore[arg-type]
             report.engine = build_engine(
                 path, engine, check=run if check else None, **engine_options
             )

@@ -13,16 +13,22 @@ from ..core._progress import step
 from ..graph._guard import guarded
 from ..graph._marks import read_marks, write_marks
 from ..graph._onnx_file import save_onnx
+from ..graph._pipeline import Pipeline
 from ..graph._specs import input_specs, quantised_as, tensor_specs
 from ..graph._terms import Terms, read_terms, write_terms
+from ..load._heads import class_names
 from ..load._samples import Samples
 from ..load._torch_model import Model, WithConstants
+from ..metrics._task import Measurement, MetricName, resolve_metric
 from ..parity._sizes import check_axes_stay_free, far_branches
 from ..passes._precision import lower_precision
+from ..passes._suppression import expand_drafts
 from ..passes.fold import fold_graph
+from ..passes.pipeline._attach import with_pipeline
 from ..passes.plugins._batch_norm import insert_batch_norm_plugins
 from ..report import Condition, ExportReport
 from ..timing._latency import cpu_latency
+from ._pipeline import Plan
 from ._quantize import KEPT_AS_TRAINED, Settings, quantised, raise_unless_passed
 from ._verify import verified
 
@@ -30,6 +36,9 @@ from ._verify import verified
 @dataclass
 class Job:
     model: Model
+    plan: Plan
+    outputs: dict[str, str]
+    metric: MetricName | None
     path: str
     batch_norm: str
     precision: str
@@ -40,6 +49,12 @@ class Job:
     notes: list[str]
     statistics: Statistics | None = None
 
+    def __post_init__(self) -> None:
+        if self.metric is not None and not self.check:
+            raise ExportError("--metric is measured with parity. Leave out --no-verify.")
+        self.metric = resolve_metric(self.metric, self.plan.pipeline)
+        self._has_pipeline = self.plan.pipeline != Pipeline()
+
     def write_fp32(self, captured: Captured, samples: Samples, draft: Path) -> ExportReport:
         """Every export is verified here: fewer bits would hide a small fault, or a wrong size."""
         graph = captured.graph
@@ -47,26 +62,31 @@ class Job:
             problem = f"Only parity makes {captured.route} safe. Leave out --no-verify."
             raise ExportError(" ".join([problem, *captured.notes[-1:]]))
         report = self._fold(graph, samples)
+        if self.metric and self.check:  # which refuses labels that it cannot read
+            given = self.plan.pipeline, self.plan.file_samples(samples), report.outputs
+            Measurement(self.metric, *given, class_names(self.model))
         report.captured_by = captured.route
         report.notes[:0] = self.notes + captured.notes
         _save(graph, draft)
         # Even unchecked, a file must not take sizes at which the model runs other code.
         if not (self.check or any(assumption.place for assumption in captured.assumptions)):
             return report
-        is_final = self.check and not self._goes_on(graph)
-        data = samples if is_final else samples.split(2)[0]
+        is_final = self.check and not (self._goes_on(graph) or self._has_pipeline)
+        data = samples if is_final else self.plan.few(samples)
+        model = self.plan.network if self._has_pipeline else self.model
+        metric = self.metric if is_final else None
         tolerance = None if self._calibrates(graph) else self.tolerance
         axes = {size for spec in samples.specs for size in spec.shape if isinstance(size, str)}
         assumed = captured.assumptions + [Condition(f"{axis} != 1") for axis in sorted(axes)]
         if captured.blind_at:
-            assumed[:0] = far_branches(self.model, samples, captured.blind_at)
-        parity = verified(self.model, draft, data, "onnxruntime", tolerance, assumed)
+            assumed[:0] = far_branches(self.plan.network, samples, captured.blind_at)
+        parity = verified(model, draft, data, "onnxruntime", tolerance, assumed, metric)
         if conditions := parity.conditions:
-            check_axes_stay_free(conditions, samples)
+            check_axes_stay_free(conditions, data)
             write_terms(graph, replace(read_terms(graph), conditions=conditions))
             _save(graph, draft)
             if is_final:  # those are other bytes
-                parity = verified(self.model, draft, data, "onnxruntime", tolerance)
+                parity = verified(model, draft, data, "onnxruntime", tolerance, metric=metric)
         if self.check:
             report.parity = parity
             raise_unless_passed(report, is_final)
@@ -75,11 +95,25 @@ class Job:
         return report
 
     def finish(self, graph: ir.Model, samples: Samples, report: ExportReport, draft: Path) -> None:
+        given, lowers = self.plan.file_samples(samples), self._goes_on(graph)
+        if self._has_pipeline:
+            self._write(graph, report, draft)
+        in_fp32 = None
         if self.check and self.precision != "bf16" and self.batch_norm != "plugin":  # a CPU runs it
-            report.latency = cpu_latency(draft, samples)
-        if not self._goes_on(graph):
-            return
-        in_fp32, report.latency, marks = report.latency, None, read_marks(graph)
+            in_fp32 = cpu_latency(draft, given)
+        if lowers:
+            self._write(self._lowered(graph, samples, report), report, draft)
+        if self.check and (lowers or self._has_pipeline):
+            options = "onnxruntime", self.tolerance
+            report.parity = verified(self.model, draft, given, *options, metric=self.metric)
+            raise_unless_passed(report)
+        if in_fp32 and lowers:
+            report.latency = replace(cpu_latency(draft, given), fp32_ms=in_fp32.ms)
+        else:
+            report.latency = in_fp32
+
+    def _lowered(self, graph: ir.Model, samples: Samples, report: ExportReport) -> ir.Model:
+        marks = read_marks(graph)
         if self.settings and self._calibrates(graph):
             graph, marks = quantised(graph, marks, samples, self.settings, report)
         elif self.precision in ("fp16", "bf16"):
@@ -93,13 +127,14 @@ class Job:
             plugins = set(insert_batch_norm_plugins(graph))
             for fate in (fate for fate in report.folding.batch_norms if fate.name in plugins):
                 fate.action, fate.reason = "plugin", ""
+        return graph
+
+    def _write(self, graph: ir.Model, report: ExportReport, draft: Path) -> None:
+        if self._has_pipeline:
+            graph = with_pipeline(graph, self.plan.pipeline, self.outputs)
+            report.pipeline = self.plan.pipeline.steps()
         _save(graph, draft)
         report.inputs, report.outputs = input_specs(graph), tensor_specs(graph.graph.outputs)
-        if self.check:
-            report.parity = verified(self.model, draft, samples, "onnxruntime", self.tolerance)
-            raise_unless_passed(report)
-        if in_fp32:
-            report.latency = replace(cpu_latency(draft, samples), fp32_ms=in_fp32.ms)
 
     def _calibrates(self, graph: ir.Model) -> bool:
         return self.settings is not None and not quantised_as(graph)
@@ -115,7 +150,9 @@ class Job:
             terms.target = self.settings.scheme.target if self.settings else "tensorrt"
         if isinstance(self.model, WithConstants):
             terms.arguments, terms.constants = self.model.arguments, self.model.constants
+        terms.outputs = {} if self._has_pipeline else self.outputs  # a network has chosen them
         write_terms(graph, terms)
+        expand_drafts(graph)
         if self.precision == "fp16" and samples.is_example:
             self.statistics = read_statistics(graph, samples)
         with step("Folding"):

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
-from onnxscript import version_converter
 
 from ..calibration._budget import search, split_for
 from ..calibration._harm import worth_quantising
@@ -18,10 +17,12 @@ from ..graph._guard import guarded
 from ..graph._marks import Mark, layer_name, read_marks, write_marks
 from ..graph._onnx_file import check_spares_source, load_onnx, save_onnx
 from ..graph._specs import input_specs, precision_of, quantised_as
+from ..graph._terms import read_terms
 from ..load._inputs import as_specs
 from ..load._samples import Data, Samples, open_samples
 from ..parity._source_file import compare_files
 from ..parity._tolerance import check_tolerance
+from ..passes._opset import raise_opset
 from ..passes.fold import fold_graph
 from ..passes.quantise._grid import Scheme
 from ..passes.quantise._layers import products
@@ -92,6 +93,11 @@ def quantize(
     check_real(None if as_specs(data) else data)
     model = load_onnx(source)
     check_spares_source(model, source, onnx_out)
+    if read_terms(model).pipeline:
+        raise ExportError(
+            f"{source} holds steps around its network, which must stay in floats. Export it again "
+            f"with --precision {precision}."
+        )
     samples, marks = open_samples(data, input_specs(model)), read_marks(model)
     if not (is_trained := keeps_own_nodes(model, settings)):
         split_for(samples, max_drop)
@@ -205,9 +211,4 @@ def _prepare(model: ir.Model, source: PathLike) -> None:
         raise ExportError(f"{source} is in {precision_of(model)}. Quantise the fp32 file.")
     if any(node.domain == "trainops" for node in model.graph):
         raise ExportError(f"{source} holds plugins. Quantise a file with folded batch norms.")
-    if model.opset_imports.get("", 0) < QDQ_OPSET:
-        with explained(f"Cannot bring {source} to opset {QDQ_OPSET}", "Export it in that opset."):
-            version_converter.convert_version(model, QDQ_OPSET, fallback=True)
-            if model.opset_imports[""] != QDQ_OPSET:
-                raise ValueError("ONNX has no rule for one of its operators")
-    model.ir_version = max(model.ir_version, 10)
+    raise_opset(model, QDQ_OPSET, source)

@@ -1,20 +1,33 @@
 """`verify`: load the artifact in a runtime, fit the inputs to it, and judge it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from ..core._errors import check_choice
+from ..core._errors import ExportError, check_choice
 from ..core._files import PathLike, existing_file
 from ..core._progress import step
 from ..engine._record import ENGINE_ENDINGS
+from ..graph._pipeline import DETECTIONS, PICTURES, Pipeline
+from ..graph._specs import tensor_specs
 from ..graph._terms import read_terms
 from ..load._example import random_samples
+from ..load._heads import class_names, with_outputs
 from ..load._inputs import as_specs, sized
+from ..load._made_up_pictures import DESCRIPTION, made_up_pictures
 from ..load._samples import Data, Samples, open_samples
 from ..load._torch_model import Model, WithConstants, split_constants, user_module
+from ..metrics._task import Measurement, MetricName, resolve_metric
 from ..parity._judge import judge
+from ..parity._pipeline import (
+    by_file,
+    by_library,
+    compare_pixels,
+    own_preprocessing,
+    whole_pipeline,
+)
 from ..parity._tolerance import check_tolerance
 from ..report import Condition, ParityError, ParityReport
 from ..runtimes._backend import Backend, CannotRunHere
@@ -38,6 +51,7 @@ def verify(
     *,
     backend: str | None = None,
     tolerance: float | None = None,
+    metric: MetricName | None = None,
 ) -> ParityReport:
     """Compares an exported file with `model` in float64. See `.passed` and `.first_divergence`.
 
@@ -45,8 +59,9 @@ def verify(
     random ones are used. `backend` is "onnxruntime" for an ONNX file and "tensorrt" for an engine,
     unless it is given. `tolerance` bounds each output's error. By default it follows from
     PyTorch's own error at the artifact's precision, and every layer must meet its own too.
+    `metric` is the task's own figure, as in `export`.
     """
-    return verified(model, artifact_path, inputs, backend, tolerance)
+    return verified(model, artifact_path, inputs, backend, tolerance, metric=metric)
 
 
 def verified(
@@ -56,6 +71,7 @@ def verified(
     backend: str | None,
     tolerance: float | None,
     assumptions: Sequence[Condition] = (),
+    metric: MetricName | None = None,
 ) -> ParityReport:
     path = existing_file(artifact_path, "artifact")
     backend = backend or default_backend(path)
@@ -66,17 +82,74 @@ def verified(
         with step(f"Loading {path.name} in {backend}"):
             runtime = BACKENDS[backend](path)
         model, data = split_constants(model, data)
-        if isinstance(model, torch.nn.Module) and (terms := read_terms(runtime.graph)).constants:
+        names = {spec.name for spec in runtime.inputs} | set(runtime.outputs)
+        if runtime.graph is None and (PICTURES in names or names >= set(DETECTIONS)):
+            raise ExportError(f"Only its ONNX file says what {path.name} does. Put that beside it.")
+        terms = read_terms(runtime.graph)
+        pipeline = terms.pipeline or Pipeline()
+        metric = resolve_metric(metric, pipeline)
+        if isinstance(model, torch.nn.Module) and terms.constants:
             model = WithConstants(model, terms.arguments, terms.constants)
-        if data is None or as_specs(data):
+        model = with_outputs(model, terms.outputs)
+        if pipeline.fit and (data is None or as_specs(data)):
+            samples = open_samples(made_up_pictures(), runtime.inputs)
+            samples = replace(samples, description=DESCRIPTION, is_example=True)
+        elif data is None or as_specs(data):
             samples = random_samples(model, as_specs(data) or sized(runtime.inputs), runtime.inputs)
         else:
-            samples = open_samples(data, runtime.inputs, user_module(model))
-        judge(model, runtime, samples, tolerance, report, assumptions)
+            samples = open_samples(
+                data, runtime.inputs, user_module(model), None, pipeline.usual_fit
+            )
+        task = None
+        if metric and runtime.graph:
+            outputs = tensor_specs(runtime.graph.graph.outputs)
+            task = Measurement(metric, pipeline, samples, outputs, class_names(model))
+        elif metric:
+            raise ExportError(f"--metric needs the ONNX file that {path.name} was built from.")
+        if terms.pipeline:
+            model = _judge_pipeline(model, pipeline, runtime, samples, tolerance, report)
+        else:
+            judge(model, runtime, samples, tolerance, report, assumptions)
+        if task and all(output.problem != "missing" for output in report.outputs):
+            try:
+                task.run(model, runtime, report)
+            except (ValueError, LookupError, RuntimeError):  # the outputs have other shapes
+                if report.status != "failed":
+                    raise
     except CannotRunHere as reason:
         report.status = "built, not run"
         report.notes.append(str(reason))
     return report
+
+
+def _judge_pipeline(
+    model: Model,
+    pipeline: Pipeline,
+    runtime: Backend,
+    samples: Samples,
+    tolerance: float | None,
+    report: ParityReport,
+) -> Model:
+    """Returns the pipeline as its library runs it."""
+    if pipeline.fit is None:
+        judge(whole := whole_pipeline(model, pipeline, None), runtime, samples, tolerance, report)
+        return whole
+    assert runtime.graph is not None
+    own = own_preprocessing(model, pipeline)
+    in_file = by_file(runtime.graph, pipeline.fit, shaken=report.backend != "onnxruntime")
+    with step("Comparing the prepared pictures"):
+        pixels = compare_pixels(in_file(torch.float64), by_library(own), pipeline.fit, samples)
+    if pixels.passed:
+        judge(whole_pipeline(model, pipeline, in_file), runtime, samples, tolerance, report)
+    else:
+        report.first_divergence, report.reference = pixels.name, own.description
+        report.notes.append(
+            "The file does not prepare pictures as the model's own transform does. To state the "
+            "steps yourself, export with --input, --fit, --mean and --std."
+        )
+    report.layers.insert(0, pixels)
+    report.data = f"{samples.description}; the model gets them by {own.description}"
+    return whole_pipeline(model, pipeline, lambda dtype: by_library(own))
 
 
 def default_backend(path: Path) -> str:

@@ -16,7 +16,7 @@ from ..graph._guard import guarded
 from ..graph._onnx_file import load_onnx, save_onnx, side_files
 from ..graph._specs import input_specs, precision_of, quantised_as, tensor_specs
 from ..graph._terms import read_terms
-from ..passes._for_tensorrt import respell_for_tensorrt
+from ..passes.tensorrt._respell import respell_for_tensorrt
 from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
 from ._process import run_builder
@@ -76,7 +76,8 @@ def build_engine(
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         draft = stack.enter_context(staged(engine))
-        respell_for_tensorrt(respelled := guarded(model).clone())
+        respelled = guarded(model).clone()
+        padded, remarks = respell_for_tensorrt(respelled, fixed_shapes=edition == "tensorrt-rtx")
         save_onnx(respelled, scratch / "model.onnx")  # in which no axis is named "?" either
         job = {
             "module": MODULES[edition],
@@ -106,9 +107,10 @@ def build_engine(
             sha256=sha256(draft),
             onnx=str(source.resolve()),
             onnx_sha256=sha256(source),
-            notes=notes + [f"TensorRT warned: {warning}" for warning in warnings[:10]],
+            notes=notes + remarks + [f"TensorRT warned: {warning}" for warning in warnings[:10]],
             conditions=read_terms(model).conditions,
             turing=turing,
+            padded=padded,
         )
         report.save(record_path(draft))
         parity = check and replace(check(draft), artifact=str(engine))

@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..core._errors import ExportError
+from ..graph._pipeline import PICTURES
 from ..graph._terms import broken
 from ..report import Condition, TensorSpec
 
 Range = int | str | Sequence[int]  # one size, "MIN:OPT:MAX" or (min, opt, max)
+_PICTURE_SIDES = "32:640:2048"
 
 
 def parse_range(what: str, given: Range) -> list[int]:
@@ -52,6 +54,11 @@ def resolve_profile(
         notes.append(f"No batch range was given, so it is {batch}. Set it with --batch.")
     if batch is not None:
         profile.update(dict.fromkeys(batch_axes, parse_range("the batch", batch)))
+
+    if any((spec.name, spec.dtype) == (PICTURES, "uint8") for spec in inputs):
+        for axis in (axis for axis in ("height", "width") if axis in axes and axis not in profile):
+            profile[axis] = parse_range(axis, _PICTURE_SIDES)
+            notes.append(f"The {axis} of a picture may be {_PICTURE_SIDES}. Set it with --range.")
 
     if missing := [axis for axis in axes if axis not in profile]:
         flags = " ".join(f"--range {axis}=MIN:OPT:MAX" for axis in missing)

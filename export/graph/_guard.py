@@ -16,7 +16,8 @@ from onnx_ir.passes import common as passes
 
 from ..core._errors import ExportError
 from ._nodes import add_initializer, op_type, remove, required_input
-from ._specs import input_specs
+from ._pipeline import PIXELS
+from ._specs import tensor_specs
 from ._terms import read_terms
 
 _GUARD_KEY = "trainops.guard"  # on the Reshape
@@ -51,11 +52,15 @@ def guarded(model: ir.Model) -> ir.Model:
     if is_guarded(model):
         return model
     model, rules = model.clone(), [condition.rule for condition in read_terms(model).conditions]
-    builder, first = _Builder(model), model.graph[0]
+    sources, first = [x for x in model.graph.inputs if not x.is_initializer()], model.graph[0]
+    # Behind a file's own resizing, the conditions are those of the network's input.
+    if read_terms(model).pipeline and (pixels := _pixels(model)):
+        sources, first = [pixels], min((n for n, _ in pixels.uses()), key=list(model.graph).index)
+    builder = _Builder(model, sources)
     holds = reduce(lambda a, b: builder.op("And", _BOOL, a, b), map(builder.rule, rules))
     excess = builder.cast(builder.op("Not", _BOOL, holds), _INT)
     model.graph.insert_before(first, builder.take())
-    for value, axis in _places(model):
+    for value, axis in _places(sources):
         uses = [(node, index) for node, index in value.uses() if node not in builder.own]
         on_axis = builder.constant(np.arange(len(value.shape or ())) == axis)
         shape = builder.op("Shape", _INT, value)
@@ -64,7 +69,7 @@ def guarded(model: ir.Model) -> ir.Model:
         checked.shape, nodes = value.shape, builder.take()
         nodes[-1].name = f"This file is right only where {' and '.join(rules)}"
         nodes[-1].metadata_props[_GUARD_KEY] = "1"
-        if producer := value.producer():
+        if value not in sources and (producer := value.producer()):
             model.graph.insert_after(producer, nodes)
         else:
             model.graph.insert_before(first, nodes)
@@ -78,10 +83,14 @@ def _guards(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph if _GUARD_KEY in node.metadata_props]
 
 
-def _places(model: ir.Model) -> list[tuple[ir.Value, int]]:
+def _pixels(model: ir.Model) -> ir.Value | None:
+    return ir.convenience.create_value_mapping(model.graph).get(PIXELS)
+
+
+def _places(sources: list[ir.Value]) -> list[tuple[ir.Value, int]]:
     """Each input that has a dynamic axis, with that axis. TensorRT can only cast bytes."""
     found = []
-    for value in model.graph.inputs:
+    for value in sources:
         axes = [axis for axis, size in enumerate(value.shape or ()) if not isinstance(size, int)]
         casts = [node.outputs[0] for node, _ in value.uses() if op_type(node) == "Cast"]
         if axes and value.dtype == ir.DataType.UINT8 and casts:
@@ -95,8 +104,8 @@ def _places(model: ir.Model) -> list[tuple[ir.Value, int]]:
 class _Builder:
     """Turns a rule into nodes. Each value is a vector of one."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._graph, self._specs = model.graph, input_specs(model)
+    def __init__(self, model: ir.Model, sources: list[ir.Value]) -> None:
+        self._graph, self._sources, self._specs = model.graph, sources, tensor_specs(sources)
         self.own: dict[ir.Node, None] = {}
         self._taken = 0
 
@@ -153,7 +162,7 @@ class _Builder:
 
     def _size(self, label: str) -> ir.Value:
         spec = [spec for spec in self._specs if label in spec.shape][0]  # noqa: RUF015
-        value = next(value for value in self._graph.inputs if value.name == spec.name)
+        value = next(value for value in self._sources if value.name == spec.name)
         axis = self.constant(spec.shape.index(label))
         return self.op("Gather", _INT, self.op("Shape", _INT, value), axis)
 

@@ -13,8 +13,9 @@ import onnx_ir as ir
 
 from ..core._errors import ExportError, explained
 from ..report import Condition, TensorSpec
+from ._pipeline import Pipeline
 
-VERSION = 1
+VERSION = 2  # adds `outputs` and `pipeline`. A file with neither is written as version 1.
 TERMS_KEY = "trainops.terms"
 _FUNCTIONS: dict[str, Any] = {
     f.__name__: f for f in (min, max, abs, round, int, float, math.floor, math.ceil, math.trunc)
@@ -32,13 +33,19 @@ class Terms:
     arguments: list[str] = field(default_factory=list)  # of the model, in order, if any is fixed
     constants: dict[str, Any] = field(default_factory=dict)  # those that are fixed
     target: str = ""  # the runtime that Q/DQ nodes were placed for
+    outputs: dict[str, str] = field(default_factory=dict)  # the name in the file of each one kept
+    pipeline: Pipeline | None = None
 
 
 def write_terms(model: ir.Model, terms: Terms) -> None:
     if terms == Terms():
         model.metadata_props.pop(TERMS_KEY, None)
-    else:
-        model.metadata_props[TERMS_KEY] = json.dumps({"version": VERSION, **asdict(terms)})
+        return
+    stored = {"version": VERSION, **asdict(terms)}
+    if not (terms.outputs or terms.pipeline):
+        del stored["outputs"], stored["pipeline"]
+        stored["version"] = 1
+    model.metadata_props[TERMS_KEY] = json.dumps(stored)
 
 
 def read_terms(model: ir.Model | None) -> Terms:
@@ -48,6 +55,8 @@ def read_terms(model: ir.Model | None) -> Terms:
         stored = json.loads(model.metadata_props[TERMS_KEY])
         if stored.pop("version") > VERSION:
             raise ExportError("A newer trainops wrote this ONNX file. Upgrade trainops.")
+        if stored.get("pipeline"):
+            stored["pipeline"] = Pipeline.from_dict(stored["pipeline"])
         return Terms(**stored | {"conditions": [Condition(**c) for c in stored["conditions"]]})
 
 

@@ -19,7 +19,7 @@ from ._inputs import MAX_ELEMENTS, check_size, listed
 from ._tensors import read_tensors
 
 _LABEL_NAMES = ("labels", "label", "targets", "target", "y")
-_DESCRIPTIONS = (".yaml", ".yml", ".json", ".jsonl", ".txt", ".csv", ".tsv", ".xml")
+_DESCRIPTIONS = (".jsonl", ".txt", ".csv", ".tsv", ".xml")
 _ARCHIVES = (".zip", ".tgz", ".gz", ".7z", ".h5", ".hdf5", ".parquet", ".tfrecord", ".mat")
 
 
@@ -42,7 +42,8 @@ def check_data_file(path: PathLike) -> Path:
     if (ending := path.suffix.lower()) in (*_DESCRIPTIONS, *_ARCHIVES) or is_picture(path.name):
         raise ExportError(
             f"--data takes no {ending} file, such as {path}. Give the folder that holds the "
-            "pictures, or prepared arrays in a .npy, .npz, .pt or .safetensors file."
+            "pictures, a YOLO data.yaml, COCO's JSON, or prepared arrays in a .npy, .npz, .pt or "
+            ".safetensors file."
         )
     return path
 

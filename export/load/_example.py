@@ -15,6 +15,8 @@ from trainops.runtime._torch_private import TorchDispatchMode, named_arguments
 from ..core._errors import ExportError
 from ..report import TensorSpec
 from ._columns import check_data_file, open_columns, open_file, possible_inputs
+from ._declared import declared_by
+from ._fit import Size
 from ._inputs import (
     Inputs,
     Tensors,
@@ -26,7 +28,6 @@ from ._inputs import (
     random_example,
     with_batch,
 )
-from ._preprocessing import Size, declared_by
 from ._samples import Data, Samples, as_folder, open_samples
 from ._torch_model import Model, inference_copy, run_model, runs, user_module
 

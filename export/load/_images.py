@@ -35,6 +35,7 @@ class ImageFolder:
     """A folder of pictures, flat or with one subfolder for each class, and how to prepare them.
 
     With no more than `path`, they are prepared as the model declares. Other fields override that.
+    `path` may also be a YOLO data.yaml, or COCO's JSON.
 
     Args:
         transform: Takes a Pillow image in RGB, and returns a tensor of (channels, height, width).
@@ -42,6 +43,7 @@ class ImageFolder:
         resize: The short side before the centre is cut out. By default, nothing is left over.
         interpolation: "bilinear", "bicubic" or "nearest".
         size: Height and width, for a file in which they are dynamic.
+        fit: "crop", "stretch" or "letterbox".
     """
 
     path: PathLike
@@ -51,6 +53,7 @@ class ImageFolder:
     resize: int | None = None
     interpolation: str | None = None
     size: tuple[int, int] | None = None
+    fit: str | None = None
 
 
 @dataclass
@@ -103,6 +106,10 @@ def is_picture(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in _ENDINGS
 
 
+def is_pictures_folder(name: str) -> bool:
+    return bool(_PICTURES.fullmatch(name.lower().removesuffix("_dir")))
+
+
 def _part_to_read(folder: Path) -> Path:
     """Splits are no classes, and masks no pictures. A split that training left out comes first."""
     try:
@@ -112,7 +119,7 @@ def _part_to_read(folder: Path) -> Path:
     folders = [p for p in inside if p.is_dir() and not _ANNOTATIONS.fullmatch(p.name.lower())]
     if not folders or any(is_picture(path.name) for path in inside):
         return folder
-    if len(folders) == 1 and _PICTURES.fullmatch(folders[0].name.lower().removesuffix("_dir")):
+    if len(folders) == 1 and is_pictures_folder(folders[0].name):
         return _part_to_read(folders[0])
     splits = [
         path

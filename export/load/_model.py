@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from ..core._errors import ExportError, explained, listing
 from ..core._files import existing_file
 from ._checkpoint import is_averaged
-from ._preprocessing import TRANSFORM_KEY
+from ._declared import TRANSFORM_KEY
 from ._program_file import load_program
 
 _FORMS = (
@@ -35,8 +36,13 @@ def load_model(
 
     Or it loads a .pt2 file, or with `allow_pickle` a whole pickled model, which can run any code.
     `arguments` go to the factory. `pretrained` lets the libraries download weights. `ema` and
-    `key` choose among several models in one pickle.
+    `key` choose among several models in one pickle. `#model.encoder` after any of these names a
+    part of the model.
     """
+    spec, part = split_part(spec)
+    if part:
+        options: dict[str, Any] = {"allow_pickle": allow_pickle, "ema": ema, "key": key}
+        return part_of(load_model(spec, arguments, pretrained=pretrained, **options), part)
     arguments = dict(arguments or {})
     if spec.lower().endswith(".pt2"):
         if arguments:
@@ -54,11 +60,7 @@ def load_model(
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise ExportError(f"MODEL must be {_FORMS}, not {spec!r}. A checkpoint goes in --weights.")
-    found = _import(source)
-    for part in name.split("."):
-        if not hasattr(found, part):
-            raise ExportError(f"{source} defines no {name}.")
-        found = getattr(found, part)
+    found = _defined(source, name)
     if isinstance(found, torch.nn.Module):
         if arguments:
             raise ExportError(f"{spec} is already a model, so it takes no factory arguments.")
@@ -68,6 +70,39 @@ def load_model(
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"{spec} must return an nn.Module, not {type(model).__name__}.")
     return model
+
+
+def split_part(spec: str) -> tuple[str, str]:
+    found = re.fullmatch(r"(.+)#(\w+(?:\.\w+)*)", spec)
+    return (found[1], found[2]) if found and not os.path.exists(spec) else (spec, "")
+
+
+def part_of(model: Any, part: str) -> torch.nn.Module:
+    if not isinstance(model, torch.nn.Module):
+        raise ExportError("A .pt2 file has no parts left to name.")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if part not in modules:
+        last = part.rpartition(".")[2]
+        like = [name for name in modules if name.rpartition(".")[2] == last]
+        others = like or [name for name in modules if name and name.count(".") < 2]
+        raise ExportError(f"The model has no part {part}. It has {listing(others, 8)}.")
+    return modules[part]
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    source, _, name = spec.rpartition(":")
+    if not callable(found := _defined(source, name)):
+        raise ExportError(f"{spec} is not a function.")
+    return found
+
+
+def _defined(source: str, name: str) -> Any:
+    found = _import(source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise ExportError(f"{source} defines no {name}.")
+        found = getattr(found, part)
+    return found
 
 
 def _from_library(library: str, name: str, arguments: dict[str, Any], pretrained: bool) -> Any:

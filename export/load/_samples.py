@@ -13,11 +13,14 @@ from torch import nn
 
 from ..core._errors import ExportError, explained, listing
 from ..core._files import PathLike
+from ..graph._pipeline import PICTURES, Fit
 from ..report import TensorSpec
 from ._columns import Column, labels_in, open_columns, open_file, possible_inputs
-from ._images import ImageFolder, list_pictures, open_picture
+from ._data_sets import is_description, list_data_set
+from ._fit import Size
+from ._images import ImageFolder, open_picture
 from ._inputs import Inputs, Tensors, as_tensor, check_size, with_batch
-from ._preprocessing import Size, preprocessing_for
+from ._preprocessing import flags_of, preprocessing_for
 
 Data = Inputs | PathLike | ImageFolder
 MAX_BATCH = 16
@@ -29,6 +32,7 @@ class Batch(NamedTuple):
     inputs: Tensors
     samples: int = 0  # the first so many are the user's; the rest only fill it up
     labels: np.ndarray | None = None
+    indices: Sequence[int] = ()
 
 
 @dataclass
@@ -42,6 +46,9 @@ class Samples:
     description: str = ""
     notes: list[str] = field(default_factory=list)
     is_example: bool = False  # made up, or given only for its shapes: real inputs reach further
+    source: Path | None = None  # the folder or description of pictures
+    files: list[str] = field(default_factory=list)
+    fit: Fit | None = None  # how they become the input, if that is known
 
     def __len__(self) -> int:
         return len(self.order)
@@ -54,7 +61,7 @@ class Samples:
     def batches(self, takes: Callable[[int], bool] = lambda size: True) -> Iterator[Batch]:
         """`takes` says which sizes a dynamic batch may have."""
         if not self.batched:
-            yield Batch(self.fetch(0), 1)
+            yield Batch(self.fetch(0), 1, None, [0])
             return
         axis = next(spec.shape[0] for spec in self.specs if spec.name == self.batched[0])
         sizes = [axis] if isinstance(axis, int) else [n for n in range(1, 1025) if takes(n)] or [1]
@@ -78,7 +85,7 @@ class Samples:
         inputs = samples[0] | {n: torch.cat([s[n] for s in samples]) for n in self.batched}
         size = next(size for size in sizes if size >= len(samples))
         labels = None if self.labels is None else self.labels[list(indices)]
-        return Batch(with_batch(inputs, self.batched, size), len(samples), labels)
+        return Batch(with_batch(inputs, self.batched, size), len(samples), labels, indices)
 
 
 def open_samples(
@@ -86,45 +93,64 @@ def open_samples(
     specs: Sequence[TensorSpec],
     model: nn.Module | None = None,
     size: Size | None = None,
+    usual_fit: str = "crop",
 ) -> Samples:
     """`model` may declare how pictures are prepared. `size` is theirs, if `specs` are open."""
     if isinstance(data, Samples):
         return replace(data, specs=list(specs))
     if folder := as_folder(data):
-        return _from_pictures(folder, list(specs), model, size)
+        return _from_pictures(folder, list(specs), model, size, usual_fit)
     if isinstance(data, str | os.PathLike):
         return replace(_from_columns(open_file(data), list(specs)), description=str(data))
     return _from_columns(open_columns(data), list(specs))
 
 
 def as_folder(data: Any) -> ImageFolder | None:
-    if isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir():
-        return ImageFolder(data)
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        return ImageFolder(data) if path.is_dir() or is_description(path) else None
     return data if isinstance(data, ImageFolder) else None
 
 
 def _from_pictures(
-    folder: ImageFolder, specs: list[TensorSpec], model: nn.Module | None, size: Size | None
+    folder: ImageFolder,
+    specs: list[TensorSpec],
+    model: nn.Module | None,
+    size: Size | None,
+    usual_fit: str,
 ) -> Samples:
+    if [(spec.name, spec.dtype, spec.shape[3:]) for spec in specs] == [(PICTURES, "uint8", [3])]:
+        if flags := flags_of(folder) + ["transform"] * bool(folder.transform):
+            raise ExportError(f"The file prepares pictures itself. Leave out {', '.join(flags)}.")
+        return _listed(folder, specs[0], _USUAL_SIDE, np.array, "as they are")
     if len(specs) != 1 or len(specs[0].shape) != 4 or "float" not in specs[0].dtype:
         raise ExportError(
             "Pictures suit one floating-point input of (batch, channels, height, width), not "
             f"{', '.join(map(str, specs))}. Give --data as a file of prepared arrays."
         )
-    spec, found = specs[0], list_pictures(Path(folder.path).expanduser())
+    spec = specs[0]
     channels, height, width = (n if isinstance(n, int) else None for n in spec.shape[1:])
     size = (height, width) if height and width else folder.size or size
     check_size([channels or 3, *(size or ())])
     side = max(*(size or (_USUAL_SIDE,)), folder.resize or 0)
-    preprocessing = preprocessing_for(folder, model, channels, size)
+    preprocessing = preprocessing_for(folder, model, channels, size, usual_fit)
+    samples = _listed(folder, spec, side, preprocessing.apply, preprocessing.description)
+    return replace(samples, fit=preprocessing.fit)
+
+
+def _listed(
+    folder: ImageFolder, spec: TensorSpec, side: int, prepare: Callable[[Any], Any], how: str
+) -> Samples:
+    found = list_data_set(source := Path(folder.path).expanduser())
 
     def fetch(index: int) -> Tensors:
         picture = open_picture(found.files[index], side)
         with explained(f"Cannot prepare {found.files[index]}"):
-            return {spec.name: _fitted(as_tensor(preprocessing.apply(picture))[None], spec)}
+            return {spec.name: _fitted(as_tensor(prepare(picture))[None], spec)}
 
-    samples = Samples(specs, [spec.name], fetch, np.arange(len(found.files)), notes=found.notes)
-    samples.description = f"{len(samples):,} pictures in {folder.path}: {preprocessing.description}"
+    samples = Samples([spec], [spec.name], fetch, np.arange(len(found.files)), notes=found.notes)
+    samples.description = f"{len(samples):,} pictures in {folder.path}: {how}"
+    samples.source, samples.files = source, found.files
     if found.classes:
         samples.labels, samples.classes = np.array(found.labels), found.classes
     return samples

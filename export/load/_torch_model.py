@@ -3,7 +3,7 @@
 import copy
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +29,15 @@ class WithConstants:
     constants: dict[str, Any]
 
 
-Model = nn.Module | torch.export.ExportedProgram | WithConstants
+@dataclass
+class Changed:
+    """A model with another forward. A wrapper module would change the names of the layers."""
+
+    model: "Model"
+    change: Callable[[nn.Module, torch.dtype], Callable[..., Any]]  # gives a copy's new forward
+
+
+Model = nn.Module | torch.export.ExportedProgram | WithConstants | Changed
 
 
 def split_constants(model: Model, inputs: Any) -> tuple[Model, Any]:
@@ -46,12 +54,17 @@ def split_constants(model: Model, inputs: Any) -> tuple[Model, Any]:
 
 def user_module(model: Model) -> nn.Module | None:
     """The module itself, which may declare its preprocessing."""
-    module = model.model if isinstance(model, WithConstants) else model
-    return _unwrapped(module) if isinstance(module, nn.Module) else None
+    if isinstance(model, WithConstants | Changed):
+        return user_module(model.model)
+    return _unwrapped(model) if isinstance(model, nn.Module) else None
 
 
 def inference_copy(model: Model, dtype: torch.dtype = torch.float32) -> nn.Module:
     """On the CPU, in eval mode, without DDP or torch.compile. Weights are shared if they can be."""
+    if isinstance(model, Changed):
+        module = inference_copy(model.model, dtype)
+        module.forward = model.change(module, dtype)
+        return module
     if isinstance(model, WithConstants):
         return _bound(inference_copy(model.model, dtype), model)
     if isinstance(model, torch.export.ExportedProgram):
@@ -91,7 +104,6 @@ def has_fake_quantisers(model: Model) -> bool:
 
 
 def _bound(module: nn.Module, fixed: WithConstants) -> nn.Module:
-    """A wrapper module would change the names of the layers."""
     names = [name for name in fixed.arguments if name not in fixed.constants]
     args, kwargs = call_arguments(module, {name: name for name in fixed.arguments})
     original = module.forward
@@ -107,6 +119,8 @@ def _bound(module: nn.Module, fixed: WithConstants) -> nn.Module:
 def _unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
+    if type(module).__module__.startswith("ultralytics.") and hasattr(module, "predictor"):
+        return _unwrapped(children(module)["model"])  # calling YOLO(...) itself reads files
     compiled = children(module).get("_orig_mod")
     return module if compiled is None else _unwrapped(compiled)
 
@@ -180,7 +194,7 @@ def check_weights(model: nn.Module) -> list[str]:
     return [f"{warning} Were the trained weights loaded?"] if fresh else []
 
 
-def named_outputs(result: Any) -> Tensors:
+def named_outputs(result: Any, strict: bool = True) -> Tensors:
     """Tensors in the order that torch.export gives them, named by key, field or position."""
     outputs = {}
     leaves = pytree.tree_flatten_with_path(_with_plain_dicts(result))[0]
@@ -191,10 +205,10 @@ def named_outputs(result: Any) -> Tensors:
                 parts.insert(0, "output")
             name = "_".join(parts)
             outputs[f"{name}_{index}" if name in outputs else name] = leaf
-        elif leaf is not None:
+        elif leaf is not None and strict:
             raise ExportError(
                 f"The model returns a {type(leaf).__name__}. It must return tensors, alone or in "
-                "tuples, lists or dicts."
+                "tuples, lists or dicts. --outputs chooses those to keep."
             )
     if not outputs:
         raise ExportError("The model returns no tensor in eval mode.")

@@ -14,11 +14,12 @@ import torch
 
 from ..report import Comparison
 from ..runtimes._backend import Arrays
-from ._tolerance import MAX_TOLERANCE, tolerance_for
+from ._tolerance import FEW_VALUES, MAX_TOLERANCE, tolerance_for
 
 MAX_ROWS = 20_000  # each is held against every other
 _UNSTEADY = 2  # times the rows that the model itself loses
 _MOVED = 4  # tolerances: further off, it is another row
+_FACTORS, _ENOUGH_ROWS = (1.0, 1.1, 1 / 1.1), 1024
 
 
 def tables_in(outputs: Arrays, names: Iterable[str], batch: int) -> list[tuple[list[str], int]]:
@@ -41,11 +42,13 @@ def compare_table(
     looks: int,
     precision: str,
     tolerance: float | None,
+    count: str = "",
 ) -> tuple[list[Comparison], int] | None:
     """A result for each name, and the rows without a partner. None if they form no such table, or
     if their rows have fixed places.
 
-    `others(0)` is the model at the artifact's precision, and later ones are shaken.
+    `others(0)` is the model at the artifact's precision, and later ones are shaken. `count` names
+    the output that says how many rows of each sample are no padding.
     """
     if not _fits(actual, expected, names, axis):
         return None
@@ -53,7 +56,7 @@ def compare_table(
 
     def matched(outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """For each row of both tables, its distance to the nearest of the other's."""
-        mine, theirs = (_rows(side, names, axis, scales) for side in (outputs, expected))
+        mine, theirs = (_real_rows(x, names, axis, scales, count) for x in (outputs, expected))
         pairs = [_nearest(a, b) for a, b in zip(mine, theirs, strict=True)]
         return np.concatenate([p[0] for p in pairs]), np.concatenate([p[1] for p in pairs])
 
@@ -70,7 +73,8 @@ def compare_table(
         return mine.shape == theirs.shape and bool((np.abs(mine - theirs) <= limit).all())
 
     # Logits also follow a top-k, in a mixture of experts. Their order is no matter of rounding.
-    if not _sort_keys(expected, names, axis).any():
+    keys = _sort_keys(expected, keyed := ["scores"] if count else names, axis)
+    if not count and not keys.any():
         limit = min(_MOVED * tolerance, MAX_TOLERANCE)
         if in_place(actual, tolerance) or all(in_place(others(n), limit) for n in range(looks)):
             return None
@@ -84,25 +88,49 @@ def compare_table(
         problem = (
             f"{alone} of {len(distances)} rows have no partner, where rounding loses {excused}"
         )
-    elif (keys := _sort_keys(expected, names, axis)).any() and not (
-        keys & _sorting(actual, names, axis)
-    ).any():
+    elif count and _padding_is_used(actual, names, count):
+        problem = "its padding is not zeros"
+    elif keys.any() and not (keys & _sorting(actual, keyed, axis)).any():
         problem = "its rows are no longer sorted"
     error = None if problem else float(distances[distances <= tolerance].max(initial=0))
-    return [Comparison(name, error, tolerance, problem) for name in names], alone
+    return [Comparison(n, error, tolerance, problem) for n in filter(None, [*names, count])], alone
 
 
-def tells_scale(names: list[str], axis: int, actual: Arrays, expected: Arrays) -> bool:
-    """Whether the rows fit clearly better as they are than a tenth larger or smaller."""
-    scales = [_scales(expected[name], axis) for name in names]
+class Scale:
+    """Whether the rows fit better with one output as it is than a tenth larger or smaller.
 
-    def distance(factor: float) -> float:
-        scaled = {n: actual[n] * (factor if actual[n].dtype.kind == "f" else 1) for n in names}
-        mine, theirs = (_rows(side, names, axis, scales) for side in (scaled, expected))
-        found = [_nearest(a, b)[1] for a, b in zip(mine, theirs, strict=True)]
-        return float(np.median(np.concatenate(found)))
+    Where rounding loses many rows, so much is excused that the rows alone would not tell.
+    """
 
-    return distance(1) < 0.9 * min(distance(1.1), distance(1 / 1.1))
+    def __init__(self) -> None:
+        self._distances = np.zeros((len(_FACTORS), 0))
+        self.is_sharp = False  # every row had a partner, well within a tenth
+
+    def add(
+        self, name: str, names: list[str], axis: int, actual: Arrays, expected: Arrays, count: str
+    ) -> None:
+        if self._distances.shape[1] < _ENOUGH_ROWS:
+            scales, found = [_scales(expected[other], axis) for other in names], []
+            for factor in _FACTORS:
+                sides = {**actual, name: actual[name] * factor}, expected
+                mine, theirs = (_real_rows(x, names, axis, scales, count) for x in sides)
+                pairs = zip(mine, theirs, strict=True)
+                distances = np.concatenate([_nearest(a, b)[1] for a, b in pairs])
+                found.append(distances[np.isfinite(distances)])
+            self._distances = np.concatenate([self._distances, found], axis=1)
+
+    def _fit(self) -> float:
+        """The typical distance as it is, over that of the better of the other two."""
+        own, *others = np.median(self._distances, axis=1) if self._distances.size else np.ones(3)
+        return float((own + 1e-30) / (min(others) + 1e-30))
+
+    @property
+    def is_right(self) -> bool:
+        return self.is_sharp or self._fit() < 0.9
+
+    @property
+    def is_wrong(self) -> bool:
+        return not self.is_sharp and self._distances.shape[1] >= FEW_VALUES and self._fit() > 2
 
 
 def _fits(outputs: Arrays, expected: Arrays, names: list[str], axis: int) -> bool:
@@ -137,6 +165,17 @@ def _scales(x: np.ndarray, axis: int) -> np.ndarray:
 def _rows(outputs: Arrays, names: list[str], axis: int, scales: Sequence[np.ndarray]) -> np.ndarray:
     parts = (_flat(outputs[name], axis) / scale for name, scale in zip(names, scales, strict=True))
     return np.concatenate(list(parts), axis=2)
+
+
+def _real_rows(
+    outputs: Arrays, names: list[str], axis: int, scales: Sequence[np.ndarray], count: str
+) -> list[np.ndarray]:
+    rows = _rows(outputs, names, axis, scales)
+    return [x[: outputs[count][index] if count else None] for index, x in enumerate(rows)]
+
+
+def _padding_is_used(outputs: Arrays, names: list[str], count: str) -> bool:
+    return any(outputs[name][i, n:].any() for name in names for i, n in enumerate(outputs[count]))
 
 
 def _nearest(mine: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

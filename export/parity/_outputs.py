@@ -11,12 +11,14 @@ import numpy as np
 
 from ..core._errors import ExportError, listing
 from ..graph._flow import after_selection
+from ..graph._pipeline import DETECTIONS
+from ..graph._terms import read_terms
 from ..load._inputs import Tensors, as_feeds
 from ..load._samples import Batch
 from ..report import Comparison
 from ..runtimes._backend import Arrays, Backend, CannotRunHere, largest_difference
 from ._controls import MOST_GAIN, Gain, Variety, would_fail
-from ._detections import compare_table, tables_in, tells_scale
+from ._detections import Scale, compare_table, tables_in
 from ._task import TaskFigures
 from ._tolerance import MAX_TOLERANCE, margin_for, tolerance_for
 from ._yardstick import Yardstick
@@ -59,7 +61,11 @@ class _Pooled:
     lost: float = 0.0
     gain: Gain = field(default_factory=Gain)
     variety: Variety = field(default_factory=Variety)
-    tells_scale: bool | None = None  # of a table's rows, which have no gain
+    scale: Scale | None = None  # of a table's rows, which have no gain
+
+    @property
+    def size(self) -> Gain | Scale:
+        return self.scale if self.scale and not self.gain.is_wrong else self.gain
 
 
 class OutputJudge:
@@ -67,6 +73,8 @@ class OutputJudge:
         self.oracle, self.runtime, self.tolerance = oracle, runtime, tolerance
         self.precision = runtime.quantised or runtime.precision
         self.selected = after_selection(runtime.graph) if runtime.graph else set()
+        pipeline = read_terms(runtime.graph).pipeline
+        self.count = DETECTIONS[0] if pipeline and pipeline.nms else ""
         self.figures: dict[str, TaskFigures] = defaultdict(TaskFigures)
         self.notes: list[str] = []
         self.failing_inputs: Tensors | None = None  # the worst on which the artifact ran
@@ -83,23 +91,27 @@ class OutputJudge:
         picked = [name for name in actual if sources[name] in self.selected]
         size = len(np.atleast_1d(next(iter(batch.inputs.values()))))
         results = {}
-        for names, axis in tables_in(expected, picked, size):
+        count = self.count if np.shape(actual.get(self.count, 0)) == (size,) else ""
+        tables = [(list(DETECTIONS[1:]), 1)] if count else tables_in(expected, picked, size)
+        for names, axis in tables:
             table = names, axis, actual, expected, others, LOOKS, self.precision, self.tolerance
-            if found := compare_table(*table):
+            if found := compare_table(*table, count):
                 results.update({result.name: result for result in found[0]})
                 is_sharp = found[0][0].tolerance <= MOST_GAIN and not found[1]
-                scaled = [n for n in names if expected[n].size and expected[n].dtype.kind == "f"]
-                for pooled in (self._pooled[name] for name in scaled):
-                    pooled.tells_scale = (
-                        pooled.tells_scale or is_sharp or tells_scale(names, axis, actual, expected)
-                    )
+                for name in (
+                    n for n in names if expected[n].dtype.kind == "f" and expected[n].any()
+                ):
+                    scale = self._pooled[name].scale = self._pooled[name].scale or Scale()
+                    scale.is_sharp |= is_sharp
+                    if not scale.is_sharp:
+                        scale.add(name, names, axis, actual, expected, count)
                 if found[1] and found[0][0].passed:
                     self.notes.append(
                         f"Some rows of {', '.join(names)} have no partner, as in the model itself "
                         "when it is rounded in another way."
                     )
         for name, wanted in expected.items():
-            self._pooled[name].has_rows |= wanted.size > 0
+            self._pooled[name].has_rows |= bool(expected[count].any() if count else wanted.size)
             if name not in results:
                 results[name] = self._compare(name, actual.get(name), wanted, others)
                 if name in actual and wanted.ndim and len(wanted) == size:
@@ -119,15 +131,17 @@ class OutputJudge:
 
     @property
     def has_failed(self) -> bool:
-        wrong_gain = any(pooled.gain.is_wrong for pooled in self._pooled.values())
+        wrong_gain = any(pooled.size.is_wrong for pooled in self._pooled.values())
         return wrong_gain or not all(result.passed for result in self._worst.values())
 
     def doubt(self, layers_are_checked: bool = False) -> str:
         """Why these inputs could not have shown a wrong artifact, if they could not."""
         pooled = self._pooled
+        if self.count and not pooled[self.count].has_rows:
+            return "the model found nothing in any picture"
         if empty := [name for name in pooled if not pooled[name].has_rows]:
             return f"{listing(empty)} stayed empty"
-        if blunt := [n for n, p in pooled.items() if p.tells_scale is False or not p.gain.is_right]:
+        if blunt := [n for n, p in pooled.items() if not (p.size.is_right and p.gain.is_right)]:
             return (
                 f"rounding to {self.precision} would hide it if {listing(blunt)} were a tenth off"
             )
@@ -171,6 +185,8 @@ class OutputJudge:
                 )
             elif result.passed and pooled.gain.is_wrong:
                 result.error, result.problem = None, f"{1 + pooled.gain.value:.2f} times its size"
+            elif result.passed and pooled.size.is_wrong:
+                result.error, result.problem = None, "its rows fit better a tenth larger or smaller"
         figures = self.figures
         return [
             replace(r, top1_agreement=figures[n].agreement, worst_cosine=figures[n].worst_cosine)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ..graph._flow import on_data
+from ..graph._flow import after_selection, on_data
 from ..graph._marks import STEP_KEY, Mark, folded_before
 from ..graph._nodes import (
     add_initializer,
@@ -36,7 +36,7 @@ class RoundedOracle:
     shakes_each_step = False
 
     def __init__(self, exact: Oracle, graph: ir.Model) -> None:
-        self._exact, self._graph = exact, graph
+        self._exact, self._graph, self._selected = exact, graph, after_selection(graph)
         self._last: tuple[Tensors | None, Arrays] = None, {}
 
     def results(self, inputs: Tensors) -> Arrays:
@@ -56,6 +56,7 @@ class RoundedOracle:
         found = dict(expected)
         for (name, y), before, after in zip(expected.items(), plain, noisy, strict=False):
             is_aligned = y.dtype.kind == "f" and y.shape == before.shape == after.shape
+            is_aligned &= name not in self._selected
             with np.errstate(invalid="ignore"):
                 found[name] = y + np.nan_to_num(after - before) if is_aligned else after
         return found

@@ -12,4 +12,15 @@ from ._fold import BatchNormFate, FoldReport, MergedBranches
 from ._parity import ParityReport
 from ._profile import ArtifactProfile, LayerTime, ProfileReport, Timing
 from ._quantisation import Budget, Quantisation, QuantisedLayer, QuantizeReport
-from ._types import Accuracy, Comparison, Condition, KeptInFp32, Latency, TensorSpec
+from ._types import (
+    Accuracy,
+    Comparison,
+    Condition,
+    Drawing,
+    KeptInFp32,
+    Latency,
+    PaddedOutput,
+    Task,
+    TaskScore,
+    TensorSpec,
+)

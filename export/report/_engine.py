@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from ._base import Report
 from ._parity import ParityReport, lead
 from ._sections import TONES, Row, Section
-from ._types import Condition, TensorSpec
+from ._types import Condition, PaddedOutput, TensorSpec
 
 
 @dataclass(repr=False)
@@ -28,6 +28,7 @@ class EngineReport(Report):
     notes: list[str] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)  # those of the ONNX file
     turing: bool = False
+    padded: list[PaddedOutput] = field(default_factory=list)
 
     @property
     def status(self) -> str:

@@ -30,6 +30,7 @@ class ExportReport(Report):
     triton: str | None = None  # the model's folder in the repository
     quantisation: Quantisation | None = None
     latency: Latency | None = None  # on this CPU
+    pipeline: list[str] = field(default_factory=list)  # the steps before and after the network
 
     @property
     def passed(self) -> bool:
@@ -51,6 +52,7 @@ class ExportReport(Report):
         interface = " -> ".join(", ".join(map(str, side)) for side in (self.inputs, self.outputs))
         summary = f"{self.path}, {self.precision}, by {self.captured_by}: {interface}"
         found = [Section("Export", summary, notes=self.notes)]
+        found += [Section("Pipeline", "; ".join(self.pipeline))] * bool(self.pipeline)
         found += self.folding._own_sections("" if self.precision == "fp32" else " in fp32")
         found += self.quantisation._sections() if self.quantisation else []
         floats = self.quantisation.float_precision if self.quantisation else self.precision

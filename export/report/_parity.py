@@ -5,8 +5,8 @@ from typing import Literal
 
 from ._base import Report
 from ._sections import TONES, Row, Section, count_text
-from ._types import Accuracy, Comparison, Condition
-from ._verdict import task_figures, verdict
+from ._types import Accuracy, Comparison, Condition, Task
+from ._verdict import task_figures, task_scores, verdict
 
 Status = Literal["passed", "failed", "inconclusive", "not run", "built, not run"]
 
@@ -27,6 +27,7 @@ class ParityReport(Report):
     data: str = ""  # what it was, and how it was prepared
     accuracy: Accuracy | None = None
     conditions: list[Condition] = field(default_factory=list)
+    task: Task | None = None
 
     @property
     def passed(self) -> bool:
@@ -52,6 +53,9 @@ class ParityReport(Report):
             found.append(Section("Sizes", f"the file is right only where {rules}", "warn"))
         if self.data:
             found.append(Section("Data", self.data))
+        if self.task and self.task.drawings:
+            summary = "the model's answer on the left and the file's on the right, the worst first"
+            found.append(Section("Pictures", summary, drawings=self.task.drawings, rank=-1))
         if not self.layers:
             return found
         columns = ["Layer", "Error", "Tolerance", "Result", "Folded into it"]
@@ -72,6 +76,8 @@ class ParityReport(Report):
 def lead(subject: str, parity: ParityReport | None, status: str = "") -> list[Section]:
     """`status` stands in for parity's own, where another step has failed."""
     first = verdict(subject, status or (parity.status if parity else "not checked"))
+    if parity and parity.task:
+        return [first, task_scores(parity.task), *task_figures(parity.accuracy, [])]
     return [first, *(task_figures(parity.accuracy, parity.outputs) if parity else [])]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ._types import Comparison
+from ._types import Comparison, Drawing
 
 TONES = {"passed": "good", "failed": "bad"}
 
@@ -33,6 +33,7 @@ class Section:
     whole: bool = False  # the terminal shows every row, and not only a few that have a tone
     rank: int = 1  # the page puts the verdict before the long lists
     bars: list[Bar] = field(default_factory=list)  # drawn on the page only
+    drawings: list[Drawing] = field(default_factory=list)  # likewise
 
     def __post_init__(self) -> None:
         used = [i for i in range(len(self.columns)) if any(row.cells[i] for row in self.rows)]

@@ -20,6 +20,8 @@ def text(content: str, tone: str = "") -> Text:
 def render(sections: list[Section], verbose: bool) -> Group:
     parts: list[RenderableType] = []
     for section in (section for section in sections if verbose or not section.detail):
+        if section.drawings:
+            continue
         title = Text(f"{section.title}: ", "bold")
         parts.append(Text.assemble(title, text(section.summary, section.tone)))
         for note in section.notes:

@@ -58,6 +58,41 @@ class Accuracy:
 
 
 @dataclass
+class TaskScore:
+    name: str
+    model: float | None  # None where the model's own answers are the labels
+    artifact: float
+    is_percent: bool = True
+
+
+@dataclass
+class Drawing:
+    name: str
+    jpeg: str  # in base64
+
+
+@dataclass
+class Task:
+    """The task's own figures. The user's pictures go on the page alone, so are no field."""
+
+    scores: list[TaskScore]
+    samples: int
+    labelled: bool
+
+    def __post_init__(self) -> None:
+        self.drawings: list[Drawing] = []  # the worst first
+
+
+@dataclass
+class PaddedOutput:
+    """Along `axis`, only so many rows are real as the engine's output `count` says."""
+
+    name: str
+    axis: int
+    count: str
+
+
+@dataclass
 class KeptInFp32:
     name: str
     op: str

@@ -3,13 +3,24 @@
 from collections.abc import Sequence
 
 from ._sections import TONES, Section, count_text, size_text
-from ._types import Accuracy, Comparison, Latency
+from ._types import Accuracy, Comparison, Latency, Task, TaskScore
 
 _PROFILE = "Run trainops profile where it will serve"
 
 
 def verdict(subject: str, status: str) -> Section:
     return Section("Verdict", f"{status}: {subject}", TONES.get(status, "warn"))
+
+
+def task_scores(task: Task) -> Section:
+    def text(score: TaskScore) -> str:
+        form = ".2f" if score.is_percent else ".6g"
+        own = "" if score.model is None else f" {score.model:{form}} in the model and"
+        return f"{score.name}{own} {score.artifact:{form}} in the file"
+
+    labels = "their labels" if task.labelled else "the model's own answers"
+    basis = f"on {count_text(task.samples, 'sample')}, against {labels}"
+    return Section("Task", f"{', '.join(map(text, task.scores))}, {basis}")
 
 
 def task_figures(accuracy: Accuracy | None, outputs: Sequence[Comparison]) -> list[Section]:

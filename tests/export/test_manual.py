@@ -13,6 +13,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+from PIL import Image
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
@@ -21,6 +22,7 @@ from tests import manual
 from tests.export.commands.test_export import TwoTowers
 from tests.export.engine.support import builds_engines, images
 from tests.export.models import (
+    Composed,
     assert_computes,
     operators,
     randomised,
@@ -29,6 +31,15 @@ from tests.export.models import (
     write_classes,
 )
 from tests.export.passes.fold.graphs import Graph
+from tests.export.pipeline.support import (
+    SIZES,
+    Detector,
+    detected,
+    picture,
+    segmenter,
+    write_pictures,
+)
+from tests.export.pipeline.test_metrics import mask_set, yolo_set
 from tests.export.quantised import error_of, patterns, pictures, run
 from trainops_export import load_model, load_report
 from trainops_export.cli import app
@@ -46,6 +57,7 @@ EXAMPLES, RELEASED = (
     }
     for edition in ("present", "released")
 )
+EXAMPLES |= {("pipelines", n): code for n, code in enumerate(manual.examples("docs/pipelines.md"))}
 TESTED = set()
 X = torch.randn(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -156,6 +168,40 @@ def test_pictures(code, model, of_timm):
     assert "mean [0.5" in from_flags
     assert_computes("r18.onnx", *of_timm)
     assert_computes("face.onnx", model, torch.randn(2, 3, 112, 112))
+
+
+@example("pipelines", 0)
+def test_pipelines(code, of_timm):
+    Path("nets.py").write_text(
+        "from tests.export.pipeline.support import segmenter as unet, Detector\n"
+        "class detector(Detector):\n"
+        "    def forward(self, x): return dict(zip(['boxes', 'scores'], super().forward(x)))\n"
+    )
+    for name, model in ("unet", segmenter()), ("detector", Detector()):
+        torch.save(model.state_dict(), f"{name}.pt")
+    shutil.rmtree("pictures")
+    write_pictures(Path("pictures"))
+    yolo_set(Path())
+    mask_set(Path("scans"), [np.ones(SIZES[0])])
+    classes, boxes, masks = shell(re.sub(r"\d+x\d+ ", "32x32 ", code))
+    assert "has the model's top-1 on 100.00%" in classes
+    assert re.search(r"mAP [\d.]+ in the model and .* against their labels", boxes)
+    assert "data:image/jpeg" in Path("report.html").read_text()
+    assert re.search(r"mIoU ([\d.]+) in the model and \1 in the file", masks)
+
+
+@example("pipelines", 1)
+def test_a_pipeline_in_python(code, capsys):
+    Image.fromarray(pixels := picture(45, 60)).save("street.jpg", "PNG")
+    model = Composed(lambda self, x: dict(zip(["boxes", "scores"], self.net(x), strict=True)))
+    model.net = Detector()
+    python(
+        code.replace("640, 640", "32, 32").replace("mean=0, std=1", "mean=.5, std=.25"), model=model
+    )
+    labels = detected(pixels, 0.4, 0.7, 100)[2]
+    assert [
+        int(line.split()[0]) for line in capsys.readouterr().out.splitlines()
+    ] == labels.tolist()
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from ...core._files import PathLike, existing_file
 from ...engine._editions import choose_edition, import_edition
 from ...engine._record import read_record
 from ...graph._terms import axis_sizes, broken
-from ...report import EngineReport, TensorSpec
+from ...report import EngineReport, PaddedOutput, TensorSpec
 from .._standalone_plugin import TORCH_TYPES
 from ._feeds import prepare_feeds
 from ._loading import deserialize, explained_by_log
@@ -39,7 +39,9 @@ class Engine:
             with explained(f"{path} cannot run its plugins"):
                 libraries()
         self.inputs, self.profile = _inputs_and_profile(engine, self.record)
-        self.output_names = _tensor_names(engine, "OUTPUT")
+        self._padded = self.record.padded if self.record else []
+        counts = {output.count for output in self._padded}
+        self.output_names = [name for name in _tensor_names(engine, "OUTPUT") if name not in counts]
         self._device = torch.cuda.current_device() if torch.cuda.is_available() else -1
         self._runner = _runner_class(edition)(engine)
         with explained_by_log(f"{path} cannot be prepared to run"), self._on_own_device():
@@ -48,7 +50,7 @@ class Engine:
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, torch.Tensor]:
         """Takes tensors or arrays, in order or by name. Returns the outputs by name, on the CPU."""
-        outputs = self._infer(self._prepared(inputs, named_inputs))
+        outputs = real_rows(self._infer(self._prepared(inputs, named_inputs)), self._padded)
         return {name: outputs[name].clone() for name in self.output_names}  # It reuses its buffers.
 
     def close(self) -> None:
@@ -89,6 +91,13 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def real_rows(
+    outputs: Mapping[str, torch.Tensor], padded: Sequence[PaddedOutput]
+) -> dict[str, torch.Tensor]:
+    cut = {p.name: outputs[p.name].narrow(p.axis, 0, int(outputs[p.count])) for p in padded}
+    return {**outputs, **cut}
 
 
 def filled_part(output: Any, dtype: torch.dtype) -> torch.Tensor:

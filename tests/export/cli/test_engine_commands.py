@@ -105,7 +105,7 @@ def test_a_file_whose_engine_fails_is_reported_as_written(tmp_path):
     (tmp_path / "places.py").write_text(
         "import torch\n"
         "class Net(torch.nn.Module):\n"
-        "    def forward(self, x): return (x > 0).nonzero()\n"
+        "    def forward(self, x): return x[x > 0].cumsum(0)\n"
     )
     files = f"-o {tmp_path}/m.onnx --engine {tmp_path}/e --report {tmp_path}/r.json"
     result = CliRunner().invoke(app, f"export {tmp_path}/places.py:Net --input 2x8 {files}")

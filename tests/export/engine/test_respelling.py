@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from tests.export.engine.support import builds_engines, write_graph
 from tests.export.models import run_file
 from trainops_export import build_engine
-from trainops_export.passes._for_tensorrt import respell_for_tensorrt
+from trainops_export.passes.tensorrt._respell import respell_for_tensorrt
 
 GRAPHS = {
     "bytes in": """(uint8[2, 4, 3] x) => (float[2, 3, 4] y, uint8[2, 3, 4] z) {
@@ -32,7 +32,7 @@ def test_it_computes_the_same(tmp_path, name):
     x = torch.from_numpy(
         torch.randint(256, (2, 4, 3)).numpy().astype(model.graph.inputs[0].dtype.numpy())
     )
-    respell_for_tensorrt(model)
+    respell_for_tensorrt(model, fixed_shapes=True)
     ir.save(model, tmp_path / "respelled.onnx")
     for actual, expected in zip(
         run_file(tmp_path / "respelled.onnx", x),

@@ -103,7 +103,7 @@ def test_a_small_file_that_would_expand_is_refused(tmp_path):
 def test_a_file_that_holds_no_arrays_is_refused_before_the_model_loads(tmp_path, name):
     (tmp_path / name).write_text("path: images")
     line = f"export absent.py:net --data {tmp_path / name} -o {tmp_path}/m.onnx"
-    assert "Give the folder that holds the pictures" in CliRunner().invoke(app, line).stderr
+    assert "the folder that holds the pictures" in CliRunner().invoke(app, line).stderr
 
 
 def test_input_gives_pictures_their_size_for_a_dynamic_file(tmp_path):

@@ -113,3 +113,22 @@ def test_outputs_that_are_no_numeric_tensors_are_compared_too(tmp_path, kind, no
 
     assert fold(file(10), tmp_path / "out.onnx").passed
     assert compare_files(file(10), file(11), None, None).first_divergence == "y"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.1, "failed")])
+def test_a_tenth_in_one_column_of_rows_that_rounding_mostly_replaces(tmp_path, factor, status):
+    """The scores all but tie, so in fp16 other rows win, and many lack a partner."""
+
+    def best(self, x):
+        scores, places = (1 + 4e-3 * x[:, 0]).topk(200)
+        return x[:, 1][places], scores
+
+    text = f"""(float[600, 2] x) => (float[200] y, float[200] scores)
+        <int64 a = {{0}}, int64 b = {{1}}, int64[1] k = {{200}}, float one = {{1}},
+         float step = {{0.004}}, float factor = {{{factor}}}> {{
+        first = Gather<axis=1>(x, a) moved = Mul(first, step) exact = Add(moved, one)
+        half = Cast<to=10>(exact) top, places = TopK(half, k) scores = Cast<to=1>(top)
+        second = Gather<axis=1>(x, b) picked = Gather(second, places) y = Mul(picked, factor)
+    }}"""
+    path = write_graph(tmp_path / "m.onnx", text)
+    assert verify(Composed(best), path, torch.rand(600, 2)).status == status

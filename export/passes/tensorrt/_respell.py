@@ -5,8 +5,10 @@ import string
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
+from onnxscript import optimizer
 
-from ..graph._nodes import (
+from ...graph._builder import Builder
+from ...graph._nodes import (
     add_initializer,
     append_after,
     attribute,
@@ -15,21 +17,43 @@ from ..graph._nodes import (
     required_input,
     set_attributes,
 )
+from ...report import PaddedOutput
+from .._opset import raise_opset
+from ._fixed_rows import SELECTIONS, fix_rows
+from ._sampling import rule_for
 
 _BYTE, _FLOAT, _INT = ir.DataType.UINT8, ir.DataType.FLOAT, ir.DataType.INT32
+_OPSET_OF_REWRITES = 18
 _MOVING = (
     *("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Gather", "Concat"),
     *("Split", "Expand", "Tile", "Identity"),
 )
 
 
-def respell_for_tensorrt(model: ir.Model) -> None:
+def respell_for_tensorrt(
+    model: ir.Model, fixed_shapes: bool
+) -> tuple[list[PaddedOutput], list[str]]:
+    """With `fixed_shapes`, none depends on the data. Returns the padded outputs, and notes."""
+    selects = fixed_shapes and any(op_type(node) in SELECTIONS for node in model.graph)
+    found: tuple[list[PaddedOutput], list[str]] = [], []
+    if selects or any(map(rule_for, model.graph.all_nodes())):
+        raise_opset(model, _OPSET_OF_REWRITES, "the file")
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        passes.CommonSubexpressionEliminationPass()(model)  # x[mask] and y[mask] share their rows
+        passes.RemoveUnusedNodesPass()(model)
+        passes.ShapeInferencePass(strict_mode=False)(model)
+        found = fix_rows(model) if selects else found
+        for number, node in enumerate(list(model.graph.all_nodes())):
+            g = Builder(f"trainops.{node.op_type}{number}")
+            if (rule := rule_for(node)) and (y := rule(g, node)) is not None:
+                g.replace(node, y.to(node.outputs[0].dtype or _FLOAT))
     for node in model.graph.all_nodes():
         if op_type(node) == "Einsum":
             set_attributes(node, equation=_in_small_letters(attribute(node, "equation")))
     _Bytes(model.graph).move_as_floats()
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+    return found
 
 
 def _in_small_letters(equation: str) -> str:
