@@ -159,6 +159,6 @@ MODELS: dict[str, Callable[[Path], Entry]] = {
     "DETR": detr,
     "Faster R-CNN": partial(detector, "fasterrcnn_mobilenet_v3_large_320_fpn", 100, **_SMALL),
     "SSDlite": partial(detector, "ssdlite320_mobilenet_v3_large", 100),
-    "RetinaNet": partial(detector, "retinanet_resnet50_fpn", 60, **_SMALL),
-    "FCOS": partial(detector, "fcos_resnet50_fpn", 60, **_SMALL),
+    "RetinaNet": partial(detector, "retinanet_resnet50_fpn", 80, **_SMALL),
+    "FCOS": partial(detector, "fcos_resnet50_fpn", 80, **_SMALL),
 }

@@ -51,7 +51,7 @@ def train(model: nn.Module, loss: Callable[..., Any], data: Iterator[Batch], ste
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps)
     for layer in model.train().modules():
         if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 0.2  # so that the statistics keep up
+            layer.train(layer.weight.requires_grad).momentum = 0.2  # so the statistics keep up
     for _, batch in zip(range(steps), data, strict=False):
         optimiser.zero_grad()
         loss(model, *batch).backward()

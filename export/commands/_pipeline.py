@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..core._errors import ExportError, explained, listing
 from ..graph._pipeline import PICTURES, Pipeline, Suppression
@@ -23,7 +24,8 @@ from ..passes._suppression import MOST_KEPT
 from ..report import TensorSpec
 
 RESIZED_AXES = ("resized_height", "resized_width")
-_TRACED_SIZE = 160, 224  # where the network takes any size, a part of a picture is enough
+# Where the network takes any size. torch.export would fix a feature map that is 1 pixel wide.
+_TRACED_SIZE, _CHECKED_SIZE = (272, 336), (160, 224)
 
 
 @dataclass
@@ -89,9 +91,8 @@ def plan_for(
             "--nms, which stand in for that."
         )
     network = with_anchors(model) if pipeline.nms else model
-    plan = Plan(network, None, dynamic, pipeline)  # type: ignore[arg-type]
-    if preprocess and folder is None:
-        folder, plan.is_made_up = made_up_pictures(), True
+    pictures, is_made_up = None, bool(preprocess) and folder is None
+    folder = made_up_pictures() if is_made_up else folder
     if folder:
         if isinstance(preprocess, ImageFolder):
             folder = replace(folder, **{n: getattr(preprocess, n) for n in flags_of(preprocess)})
@@ -101,20 +102,21 @@ def plan_for(
         if preprocess:
             _check_doable(own, mask, dynamic)
             pipeline.fit, pipeline.is_declared = own.fit, own.is_declared
-            plan.pictures = ImageFolder(folder.path)
+            pictures = ImageFolder(folder.path)
         if preprocess or (folder.transform is None and own.fit and own.fit.size):
             data = ImageFolder(folder.path, own)
-    plan.example = example_for(network, example_inputs, data)
+    example = example_for(network, example_inputs, data)
+    plan = Plan(network, example, dynamic, pipeline, pictures, is_made_up)
     if pipeline.fit and pipeline.fit.size is None:
         plan.dynamic = [f"{axis}={name}" for axis, name in enumerate(RESIZED_AXES, 2)]
-        plan.example.inputs = _in_part(plan.example.inputs)
+        example.inputs = {n: F.interpolate(x, _TRACED_SIZE) for n, x in example.inputs.items()}
     if pipeline.nms or mask:
         _count_classes(model, plan)
     return plan
 
 
 def _in_part(inputs: Tensors) -> Tensors:
-    height, width = _TRACED_SIZE
+    height, width = _CHECKED_SIZE
     return {name: x[..., :height, :width].contiguous() for name, x in inputs.items()}
 
 

@@ -42,6 +42,7 @@ BACKENDS: dict[str, Callable[[Path], Backend]] = {
     "tensorrt": TensorRT,
     "plugins": Plugins,
 }
+_NO_ANSWER = ("missing", "shape", "type", "holds NaN", "infinite", "the reference")
 
 
 def verify(
@@ -110,12 +111,9 @@ def verified(
             model = _judge_pipeline(model, pipeline, runtime, samples, tolerance, report)
         else:
             judge(model, runtime, samples, tolerance, report, assumptions)
-        if task and all(output.problem != "missing" for output in report.outputs):
-            try:
-                task.run(model, runtime, report)
-            except (ValueError, LookupError, RuntimeError):  # the outputs have other shapes
-                if report.status != "failed":
-                    raise
+        unusable = any(output.problem.startswith(_NO_ANSWER) for output in report.outputs)
+        if task and report.outputs and not unusable:
+            task.run(model, runtime, report)
     except CannotRunHere as reason:
         report.status = "built, not run"
         report.notes.append(str(reason))

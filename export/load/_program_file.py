@@ -50,8 +50,8 @@ class _MayRunCode(Exception):
 
 
 def load_program(path: PathLike, allow_pickle: bool) -> torch.export.ExportedProgram:
-    path, logger = existing_file(path, "program"), logging.getLogger("torch.export")
-    was_disabled, logger.disabled = logger.disabled, True  # it logs a traceback, then raises
+    path, before = existing_file(path, "program"), logging.root.manager.disable
+    logging.disable(logging.ERROR)  # torch logs a traceback and then raises, or a broken warning
     try:
         with explained(f"{path} is cut short, or torch.export.save did not write it"):
             try:
@@ -64,7 +64,7 @@ def load_program(path: PathLike, allow_pickle: bool) -> torch.export.ExportedPro
                 ) from None
             return torch.export.load(path)
     finally:
-        logger.disabled = was_disabled
+        logging.disable(before)
 
 
 def _check_archive(path: Path) -> None:

@@ -38,6 +38,7 @@ class RoundedOracle:
     def __init__(self, exact: Oracle, graph: ir.Model) -> None:
         self._exact, self._graph, self._selected = exact, graph, after_selection(graph)
         self._last: tuple[Tensors | None, Arrays] = None, {}
+        self._noisy: dict[int, Any] = {}  # a session for each look
 
     def results(self, inputs: Tensors) -> Arrays:
         return self._exact.results(inputs)
@@ -46,13 +47,17 @@ class RoundedOracle:
         return self._exact.other_results(inputs)
 
     def rough_results(self, inputs: Tensors, look: int) -> Arrays:
+        if look:  # a row at a threshold is lost in some draws only
+            return self._rounded(inputs, look)
         if self._last[0] is not inputs:
-            self._last = inputs, self._rounded(inputs)
+            self._last = inputs, self._rounded(inputs, 0)
         return self._last[1]
 
-    def _rounded(self, inputs: Tensors) -> Arrays:
-        expected = self.results(inputs)
-        plain, noisy = (list(run_session(s, as_feeds(inputs)).values()) for s in self._sessions)
+    def _rounded(self, inputs: Tensors, look: int) -> Arrays:
+        if look not in self._noisy:
+            self._noisy[look] = session_of(_noisy(self._graph.clone(), look), optimised=False)
+        expected, sessions = self.results(inputs), (self._plain, self._noisy[look])
+        plain, noisy = (list(run_session(s, as_feeds(inputs)).values()) for s in sessions)
         found = dict(expected)
         for (name, y), before, after in zip(expected.items(), plain, noisy, strict=False):
             is_aligned = y.dtype.kind == "f" and y.shape == before.shape == after.shape
@@ -68,9 +73,8 @@ class RoundedOracle:
         return self._exact.other_paths(inputs_at, sizes)
 
     @cached_property
-    def _sessions(self) -> list[Any]:
-        copies = (change(self._graph.clone()) for change in (_plain, _noisy))
-        return [session_of(copy, optimised=False) for copy in copies]
+    def _plain(self) -> Any:
+        return session_of(_plain(self._graph.clone()), optimised=False)
 
 
 def compare_rounded_layers(
@@ -153,8 +157,8 @@ def _plain(model: ir.Model) -> ir.Model:
     return model
 
 
-def _noisy(model: ir.Model) -> ir.Model:
-    (pairs, weights), random = _dequantisers(model), np.random.default_rng(0)
+def _noisy(model: ir.Model, seed: int = 0) -> ir.Model:
+    (pairs, weights), random = _dequantisers(model), np.random.default_rng(seed)
     for quantise, dequantise in pairs:  # a pair whose halves disagree is no rounding
         for index in range(1, min(len(quantise.inputs), len(dequantise.inputs))):
             dequantise.replace_input_with(index, quantise.inputs[index])

@@ -29,7 +29,7 @@ def test_each_fault_fails_in_its_own_layer_alone(quantised, tmp_path, kind):
     def failing(model, path):
         return [layer.name for layer in verify(model, path, X).layers if not layer.passed]
 
-    assert verify(patterns(), path, X).passed
+    assert verify(patterns(), path, pictures(16)).passed
     stale = patterns()
     stale.second[1].running_mean[3] += stale.second[1].running_var[3].sqrt()
     assert failing(stale, path) == ["second.1"]

@@ -72,9 +72,14 @@ def test_a_tenth_is_caught_under_any_tolerance(tmp_path):
 def test_a_tenth_is_caught_where_rounding_moves_each_value_further(tmp_path):
     def build(gain):
         torch.manual_seed(0)
-        layers = nn.Sequential(nn.Linear(8, 48), nn.LayerNorm(48), nn.Linear(48, 30))
-        layers[0].bias.data += 30
-        return Composed(lambda self, x: self.layers(x) * gain, layers=layers)
+        first, last = nn.Linear(8, 48), nn.Linear(48, 30, bias=False)
+        first.bias.data += 30
+
+        def forward(self, x):
+            y = self.first(x)
+            return self.last(y - y.mean(1, keepdim=True)) * gain
+
+        return Composed(forward, first=first, last=last)
 
     x, path = torch.randn(32, 8), tmp_path / "m.onnx"
     report = export(build(1), x, path, precision="bf16", data=x).parity

@@ -58,7 +58,7 @@ def test_another_threshold_in_the_graph_fails(detector, photos, tmp_path, old, n
             node.attribute[0].t.CopyFrom(numpy_helper.from_array(value + (new - old)))
     onnx.save(file, tmp_path / "m.onnx")
     report = verify(Detector(), tmp_path / "m.onnx", photos)
-    assert report.status == "failed" and report.task.scores[0].artifact <= 100
+    assert report.status == "failed" and "no partner" in report.outputs[0].problem
 
 
 def test_a_detector_that_finds_nothing_is_no_pass(whole):
@@ -112,9 +112,10 @@ def of_torchvision(kind):
         head.regression_head.bbox_reg.bias.data += 2
         model = detection.FCOS(body, 3, anchor_generator=anchors, head=head, fixed_size=(70, 50))
     else:
-        body = nn.Sequential(nn.Conv2d(3, 8, 8, 8))
-        body.out_channels, anchors = 8, AnchorGenerator([(16,)], [(0.5, 1)])
-        limits = {"score_thresh": 0.005, "topk_candidates": 50}
+        # Its coarsest map is one pixel on these pictures, and more on a wide one.
+        body = BackboneWithFPN(nn.Sequential(nn.Conv2d(3, 8, 32, 32)), {"0": "0"}, [8], 32)
+        anchors = AnchorGenerator([(16,), (32,)], [(0.5, 1, 2)] * 2)
+        limits = {"score_thresh": 0.005, "topk_candidates": 20}
         model = detection.RetinaNet(body, 3, anchor_generator=anchors, **limits, **sizes)
     return lively(model)
 

@@ -162,16 +162,16 @@ def test_normalising_is_folded_where_that_is_exact(classifier, detector):
 def test_a_condition_of_the_network_holds_behind_the_resizing(tmp_path, photos):
     class Branching(nn.Sequential):
         def forward(self, x):
-            return super().forward(-x if x.shape[3] > 60 else x)
+            return super().forward(-x if x.shape[3] > 400 else x)
 
     model = randomised(Branching(nn.Conv2d(3, 2, 1)))
     weights = torchvision.models.segmentation.FCN_ResNet50_Weights.DEFAULT
     vars(model)[TRANSFORM_KEY] = weights.transforms(resize_size=16)
     report = export(model, None, path := tmp_path / "m.onnx", data=photos, preprocess=True)
-    assert [condition.rule for condition in report.parity.conditions] == ["resized_width <= 60"]
-    assert answers(path, picture(160, 600))[0].shape == (1, 2, 16, 60)
-    with pytest.raises(Exception, match="right only where resized_width <= 60"):
-        answers(path, picture(10, 40))
+    assert [condition.rule for condition in report.parity.conditions] == ["resized_width <= 400"]
+    assert answers(path, picture(32, 800))[0].shape == (1, 2, 16, 400)
+    with pytest.raises(Exception, match="right only where resized_width <= 400"):
+        answers(path, picture(10, 260))
 
 
 @builds_engines
