@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from ..core._errors import ExportError, explained, summary
+from ..core._errors import explained
 from ..core._files import scratch_folder
 from ..graph._onnx_file import load_onnx, save_onnx
 from ..graph._specs import input_specs, precision_of, quantised_as
@@ -96,15 +96,7 @@ def cpu_session(path: Path, optimised: bool) -> Any:
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with explained(f"ONNX Runtime cannot load {path.name}"):
-        try:
-            return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        except Exception as error:
-            if "Could not find an implementation" not in str(error):
-                raise
-            raise ExportError(
-                f"ONNX Runtime cannot load {path.name}: {summary(error)} Version "
-                f"{onnxruntime.__version__} has no kernel for it, and a later one may."
-            ) from error
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def typed_feeds(session: Any, feeds: Arrays) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """Operators whose stock translation is missing, or right at the example's size alone."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,12 +61,8 @@ def test_a_deformable_conv_gets_the_opset_that_it_needs(tmp_path):
     model = Composed(lambda self, x: self.deform(x, self.offset(x)), **layers)
     with pytest.raises(ExportError, match="--opset 19"):
         export(model, torch.randn(1, 2, 6, 6), tmp_path / "m.onnx", opset=18)
-    if onnxruntime.__version__.startswith("1.24."):
-        with pytest.raises(ExportError, match=r"DeformConv.* has no kernel for it"):
-            export(model, torch.randn(1, 2, 6, 6), tmp_path / "m.onnx")
-    else:
-        export(model, torch.randn(1, 2, 6, 6), tmp_path / "m.onnx")
-        assert_computes(tmp_path / "m.onnx", model, torch.randn(3, 2, 6, 6))
+    export(model, torch.randn(1, 2, 6, 6), tmp_path / "m.onnx")
+    assert_computes(tmp_path / "m.onnx", model, torch.randn(3, 2, 6, 6))
 
 
 class Packed(nn.Module):

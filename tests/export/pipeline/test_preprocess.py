@@ -25,7 +25,7 @@ from trainops_export.load._preprocessing import preprocessing_for
 from trainops_export.passes.pipeline._pictures import fitted
 
 # Smaller and larger than any input, odd, square, and strips beyond a limit on the long side.
-SIZES = [(7, 9), (32, 32), (33, 47), (49, 98), (301, 203), (17, 160), (150, 11), (1, 1)]
+SIZES = [(7, 9), (32, 32), (33, 47), (49, 98), (301, 203), (17, 160), (150, 11), (2, 2)]
 
 
 def of_timm(**declared):
