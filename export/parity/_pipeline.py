@@ -69,7 +69,7 @@ def by_file(graph: ir.Model, fit: Fit, shaken: bool) -> Callable[[torch.dtype], 
 def compare_pixels(in_file: Prepare, own: Prepare, fit: Fit, samples: Samples) -> Comparison:
     """Also turned on its side, and as a strip, which meets a limit on the long side."""
     result = Comparison("preprocessing", 0.0, _MOST_LEVELS / 255)
-    first = samples.fetch(int(samples.order[0]))[PICTURES]
+    first = next(samples.split(1)[0].batches()).inputs[PICTURES]
     strip = first[:, : max(first.shape[2] // 3, 1)]
     batches = (batch.inputs[PICTURES] for batch in samples.batches())
     for pictures in (x for part in (batches, [first.transpose(1, 2), strip]) for x in part):

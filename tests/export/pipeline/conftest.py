@@ -14,13 +14,13 @@ def photos(tmp_path_factory):
 def whole(photos, tmp_path_factory):
     """`whole(model, **options)`: the path and the report of a file that takes pictures."""
 
-    def make(model, **options):
+    def make(model, batch=1, **options):
         path, data = (
             tmp_path_factory.mktemp("whole") / "m.onnx",
             ImageFolder(photos, None, 0.5, 0.25),
         )
         options = {"data": data, "preprocess": True, "fit": "letterbox"} | options
-        return path, export(model, torch.zeros(1, 3, 32, 32), path, **options)
+        return path, export(model, torch.zeros(batch, 3, 32, 32), path, **options)
 
     return make
 

@@ -74,12 +74,12 @@ def test_a_mask_of_the_pictures_size(masker, size):
         assert len(expected.unique()) == 3 and (mask != expected).float().mean() < 2e-3
 
 
-def test_a_single_map_of_probabilities_in_half_precision(whole):
+def test_a_single_map_of_probabilities_in_half_precision_and_a_fixed_batch(whole):
     model = nn.Sequential(segmenter(1), nn.Sigmoid())
-    path, _ = whole(model, mask=True, precision="fp16", cast_io=True)
+    path, _ = whole(model, batch=2, mask=True, precision="fp16", cast_io=True, static_batch=True)
     expected = segmented(pixels := picture(50, 70), model)[0] > 0.5
     assert 0.05 < expected.float().mean() < 0.95
-    assert (answers(path, pixels)[0][0] != expected).float().mean() < 5e-3
+    assert (answers(path, pixels, pixels)[0][1] != expected).float().mean() < 5e-3
 
 
 def lively(model):
