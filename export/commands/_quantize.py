@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
-from onnxscript import version_converter
 
 from ..calibration._budget import search, split_for
 from ..calibration._harm import worth_quantising
+from ..calibration._held_out import check_enough_samples
 from ..calibration._quantiser import Quantiser
 from ..calibration._scores import find_scores
 from ..core._errors import ExportError, check_choice, explained
@@ -17,10 +17,12 @@ from ..graph._guard import guarded
 from ..graph._marks import Mark, layer_name, read_marks, write_marks
 from ..graph._onnx_file import check_spares_source, load_onnx, save_onnx
 from ..graph._specs import input_specs, precision_of, quantised_as
+from ..graph._terms import read_terms
 from ..load._inputs import as_specs
 from ..load._samples import Data, Samples, open_samples
 from ..parity._source_file import compare_files
 from ..parity._tolerance import check_tolerance
+from ..passes._opset import raise_opset
 from ..passes.fold import fold_graph
 from ..passes.quantise._grid import Scheme
 from ..passes.quantise._layers import products
@@ -30,7 +32,6 @@ from ..timing._latency import cpu_latency
 QUANTISED = ("int8", "fp8")
 QDQ_OPSET = 19  # the first whose Q and DQ take fp16 and fp8
 KEPT_AS_TRAINED = "The model's own Q/DQ nodes were kept. Nothing more was quantised."
-_FEW_SAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,11 @@ def quantize(
     check_real(None if as_specs(data) else data)
     model = load_onnx(source)
     check_spares_source(model, source, onnx_out)
+    if read_terms(model).pipeline:
+        raise ExportError(
+            f"{source} holds steps around its network, which must stay in floats. Export it again "
+            f"with --precision {precision}."
+        )
     samples, marks = open_samples(data, input_specs(model)), read_marks(model)
     if not (is_trained := keeps_own_nodes(model, settings)):
         split_for(samples, max_drop)
@@ -124,7 +130,6 @@ def quantize(
             if check:
                 report.parity = compare_files(folded, draft, samples, tolerance, rescaled)
                 raise_unless_passed(report)
-            if check and settings.scheme.for_cpu:
                 fp32_ms = cpu_latency(folded, samples).ms
                 report.latency = replace(cpu_latency(draft, samples), fp32_ms=fp32_ms)
         report.bytes = sum(file.stat().st_size for file in draft.parent.iterdir())
@@ -140,8 +145,11 @@ def quantised(
 ) -> tuple[ir.Model, list[Mark]]:
     """From a folded fp32 graph. Fills in the report, and raises if the budget cannot hold."""
     calibration, unseen = split_for(samples, settings.max_drop)
-    scheme, budget, report.parity = settings.scheme, None, None
+    scheme, budget = settings.scheme, None
     scores = None if settings.max_drop is None else find_scores(model, unseen)
+    if report.parity:  # of the fp32 graph, so checks are on
+        check_enough_samples(model, calibration, scheme)
+    report.parity = None
     quantiser = Quantiser(model, calibration, scheme, settings.float_precision, settings.cast_io)
     if settings.max_drop is None or scores is None:
         layers, reason = worth_quantising(quantiser, calibration), "it does much harm for its size"
@@ -161,10 +169,6 @@ def quantised(
         budget,
         quantiser.harm_is_measured,
     )
-    if len(calibration) < _FEW_SAMPLES:
-        report.notes.append(
-            f"Ranges from so few samples will clip others. Give {_FEW_SAMPLES} or more."
-        )
     if budget and not budget.holds:
         report.notes.append(
             f"Even one {scheme.precision} layer loses too much, so {report.path} was not written. "
@@ -207,9 +211,4 @@ def _prepare(model: ir.Model, source: PathLike) -> None:
         raise ExportError(f"{source} is in {precision_of(model)}. Quantise the fp32 file.")
     if any(node.domain == "trainops" for node in model.graph):
         raise ExportError(f"{source} holds plugins. Quantise a file with folded batch norms.")
-    if model.opset_imports.get("", 0) < QDQ_OPSET:
-        with explained(f"Cannot bring {source} to opset {QDQ_OPSET}", "Export it in that opset."):
-            version_converter.convert_version(model, QDQ_OPSET, fallback=True)
-            if model.opset_imports[""] != QDQ_OPSET:
-                raise ValueError("ONNX has no rule for one of its operators")
-    model.ir_version = max(model.ir_version, 10)
+    raise_opset(model, QDQ_OPSET, source)

@@ -16,12 +16,12 @@ from ..graph._guard import guarded
 from ..graph._onnx_file import load_onnx, save_onnx, side_files
 from ..graph._specs import input_specs, precision_of, quantised_as, tensor_specs
 from ..graph._terms import read_terms
-from ..passes._for_tensorrt import respell_for_tensorrt
+from ..passes.tensorrt._respell import respell_for_tensorrt
 from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
 from ._process import run_builder
 from ._profile import Range, parse_range, profile_shapes, resolve_profile
-from ._record import record_path, sha256
+from ._record import read_record, record_path, sha256
 
 
 def build_engine(
@@ -50,7 +50,8 @@ def build_engine(
         timing_cache: A file that makes later builds faster. It is read and then updated.
         tensorrt: "tensorrt" or "tensorrt-rtx". Default: the first of them that is installed.
         check: Verifies the new engine before it replaces an old one, given its path. If the
-            verdict is "failed", this raises ParityError. Without it, the engine is not run.
+            verdict is "failed" or "inconclusive", this raises ParityError. Without it, the
+            engine is not run.
         turing: Makes a tensorrt-rtx engine serve Turing cards too, and not only later ones.
     """
     source, engine = existing_file(onnx_path, "ONNX file"), Path(engine_path).expanduser()
@@ -75,7 +76,8 @@ def build_engine(
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         draft = stack.enter_context(staged(engine))
-        respell_for_tensorrt(respelled := guarded(model).clone())
+        respelled = guarded(model).clone()
+        padded, remarks = respell_for_tensorrt(respelled, fixed_shapes=edition == "tensorrt-rtx")
         save_onnx(respelled, scratch / "model.onnx")  # in which no axis is named "?" either
         job = {
             "module": MODULES[edition],
@@ -105,19 +107,26 @@ def build_engine(
             sha256=sha256(draft),
             onnx=str(source.resolve()),
             onnx_sha256=sha256(source),
-            notes=notes + [f"TensorRT warned: {warning}" for warning in warnings[:10]],
+            notes=notes + remarks + [f"TensorRT warned: {warning}" for warning in warnings[:10]],
             conditions=read_terms(model).conditions,
             turing=turing,
+            padded=padded,
         )
         report.save(record_path(draft))
         parity = check and replace(check(draft), artifact=str(engine))
-        if parity and parity.status == "failed":
+        if parity and parity.status in ("failed", "inconclusive"):
             report.notes.append(f"{engine} was not written.")
             raise ParityError(replace(report, parity=parity))
+        if parity and not parity.passed and _has_passed(engine):
+            raise ExportError(
+                f"{engine} has passed parity, and stays: the new engine cannot be run here. "
+                "Delete it, or choose another name."
+            )
+        report.parity = parity
         with suppress(ValueError):  # On Windows, no relative path leads to another drive.
             report.onnx = Path(os.path.relpath(report.onnx, engine.parent.resolve())).as_posix()
         report.save(record_path(draft))
-    return replace(report, parity=parity)
+    return report
 
 
 def check_engine_options(**options: Any) -> str:
@@ -133,6 +142,12 @@ def check_engine_options(**options: Any) -> str:
     if options.get("turing") and edition != "tensorrt-rtx":
         raise ExportError("--turing is for tensorrt-rtx. tensorrt builds for the GPU that it sees.")
     return edition
+
+
+def _has_passed(engine: Path) -> bool:
+    with suppress(ExportError, OSError):  # a damaged one is no loss
+        return (record := read_record(engine)) is not None and record.passed
+    return False
 
 
 def _check_distinct(model: ir.Model, source: Path, engine: Path, cache: Path | None) -> None:

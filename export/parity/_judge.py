@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core._errors import ExportError
 from ..core._progress import step
-from ..graph._terms import axis_sizes, broken
+from ..graph._terms import axis_sizes
 from ..load._inputs import Tensors, as_feeds
 from ..load._samples import Batch, Samples
 from ..load._stress import extreme_inputs, telling_inputs
@@ -42,6 +42,8 @@ def judge(
     reference = Reference(model, runtime.precision, batch, exact=not runtime.quantised)
     report.reference = f"PyTorch {str(reference.dtype).removeprefix('torch.')}"
     outputs = compare_outputs(reference, runtime, samples, tolerance, report, assumptions)
+    if not outputs.has_failed and (served := runtime.with_defaults()):
+        outputs = _compare_as_served(model, served, samples, report) or outputs
     failing = outputs.failing_inputs
     wrong = [output.name for output in report.outputs if not output.passed]
     if failing or any(output.problem != "missing" for output in report.outputs):
@@ -54,6 +56,27 @@ def judge(
         report.layers = replayed + [x for x in report.layers if not (x.passed or x.name in names)]
     report.notes += reference.notes
     conclude(report, outputs, runtime, tolerance is None or not all(x.passed for x in replayed))
+
+
+def _compare_as_served(
+    model: Model, served: Backend, samples: Samples, report: ParityReport
+) -> OutputJudge | None:
+    """At the tolerance of that session's own arithmetic. Returns its judge if it fails."""
+    found = ParityReport(report.artifact, report.backend, "failed")
+    reference = Reference(
+        model, served.precision, first_batch(served, samples), exact=not served.quantised
+    )
+    outputs = compare_outputs(reference, served, samples, None, found)
+    if outputs.has_failed:
+        report.outputs, report.accuracy = found.outputs, found.accuracy
+        report.notes += ["It fails in a default session, though not with TF32 off.", *found.notes]
+        return outputs
+    if served.precision == "tf32":
+        error = max(output.error or 0 for output in found.outputs)
+        report.notes.append(
+            f"In a default session, which rounds to TF32, the error is {error:.1e}."
+        )
+    return None
 
 
 def first_batch(runtime: Backend, samples: Samples) -> Tensors:
@@ -94,7 +117,7 @@ def compare_outputs(
         probes = map(Batch, sizes.probes(oracle, small, batch_sizes))
         for batch in itertools.chain(samples.batches(sizes.takes_batch), probes):
             given = axis_sizes(runtime.inputs, batch.inputs)
-            for condition in broken(sizes.conditions, given):
+            for condition in sizes.rules_out(batch.inputs):
                 raise ExportError(
                     f"The file is right only where {condition}, and the data has the sizes "
                     f"{describe(batch.inputs)}. Give other data, or export with such an example."

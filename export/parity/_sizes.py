@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 from ..core._errors import ExportError
 from ..graph._terms import axis_sizes, broken, read_terms
-from ..load._inputs import Tensors, resized
+from ..load._inputs import Tensors, as_feeds, resized
 from ..load._samples import Samples
 from ..load._torch_model import Model, inference_copy
 from ..report import Condition
@@ -17,12 +18,14 @@ from ._paths import other_paths
 
 MAX_VALUES = 2**24  # of an input that is only a probe
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64)  # models with skip connections take multiples of their stride
+_FIXED = re.compile(r"(\w+) == \d+")  # Python read the size, and may have made anything of it
 _TRIES = 3
+_FAR_RUN, _FAR_VALUES = 2**10, 2**19  # of an axis and an input, where a harmless branch is doubted
 _FAR = 2**13
 
 
 def far_branches(model: Model, samples: Samples, place: str) -> list[Condition]:
-    """What a tracer that tells no assumptions may have made: that no axis grows into other code."""
+    """Where a tracer's assumptions are unknown: that no axis grows into other code."""
     inputs = {n: x.to("meta") for n, x in next(samples.split(2)[0].batches()).inputs.items()}
     module, found = inference_copy(model).to("meta"), []
     for label, size in axis_sizes(samples.specs, inputs).items():
@@ -46,19 +49,45 @@ def check_axes_stay_free(conditions: Sequence[Condition], samples: Samples) -> N
             )
 
 
+def _far(inputs: Tensors, size: int, most: int) -> int:
+    values = sum(x.numel() for x in inputs.values())
+    return size * max(2, min(_FAR_VALUES // values, _FAR_RUN // size, most))
+
+
 class Sizes:
     def __init__(self, runtime: Backend) -> None:
         self.runtime, self.specs = runtime, runtime.inputs
-        self.conditions = read_terms(runtime.graph).conditions
+        self._stated = read_terms(runtime.graph).conditions
+        self.conditions = list(self._stated)
         leading = next((spec.shape[0] for spec in self.specs if spec.shape), None)
         self.batch = leading if isinstance(leading, str) else ""
+        self._wrong: list[Tensors] = []  # as the survey found
 
     def takes_batch(self, size: int) -> bool:
         return self._in_range(self.batch, size) and not broken(self.conditions, {self.batch: size})
 
+    def rules_out(self, inputs: Tensors) -> list[Condition]:
+        """A condition that the file only states, as those of 0.1 do, protects nobody."""
+        found = broken(self.conditions, axis_sizes(self.specs, inputs))
+        if found and all(condition in self._stated for condition in found):
+            with suppress(ExportError):
+                self.runtime.run(as_feeds(inputs))
+                self.runtime.notes.append(
+                    f"The file runs where {found[0]} is false. trainops fold makes it refuse that."
+                )
+                return []
+        return found
+
     def probes(self, oracle: Oracle, inputs: Tensors, batches: set[int]) -> Iterator[Tensors]:
         """`batches` are the batch sizes that the data had."""
+        yield from (
+            x for x in self._wrong if not broken(self.conditions, axis_sizes(self.specs, x))
+        )
         sizes = axis_sizes(self.specs, inputs)
+        for condition in self._stated:
+            for breach in list(self._breaches(condition, inputs, sizes, []))[:1]:
+                if not self.rules_out(x := self._resized(inputs, *breach)) and oracle.runs(x):
+                    yield x
         for label, size in sizes.items():
             at = partial(self._resized, inputs, label)
             shapes_at = partial(self._resized, {n: x.to("meta") for n, x in inputs.items()}, label)
@@ -93,25 +122,46 @@ class Sizes:
         sizes = axis_sizes(self.specs, inputs)
 
         @cache
-        def verdict(label: str, size: int) -> bool | None:
-            changed = self._resized(inputs, label, size)
-            return is_right(changed) if oracle.runs(changed) else None
+        def verdict(*changes: tuple[str, int]) -> bool | None:
+            changed = inputs
+            for label, size in changes:
+                changed = self._resized(changed, label, size)
+            found = is_right(changed) if oracle.runs(changed) else None
+            self._wrong += [changed] * (found is False)
+            return found
 
-        for assumption in assumptions:
+        for assumption in sorted(assumptions, key=lambda a: bool(_FIXED.fullmatch(a.rule))):
             if broken([assumption], sizes):
                 continue  # the data itself shows whether that matters
-            breaches = list(self._breaches(assumption, inputs, sizes))
-            verdicts = (verdict(*breach) for breach in breaches[:_TRIES])
+            fixed = _FIXED.fullmatch(assumption.rule)
+            breaches = list(self._breaches(assumption, inputs, sizes, self.conditions))
+            verdicts = (verdict(breach) for breach in breaches[:_TRIES])
             found = next((v for v in verdicts if v is not None), None)
             if found and assumption.place:  # a branch may be harmless at its border, or by luck
-                further = [*breaches[1:_TRIES], max(breaches, key=lambda breach: breach[1])]
-                found = all(verdict(*breach) is not False for breach in further)
+                largest = max(breaches, key=lambda breach: breach[1])
+                further = [[breach] for breach in (*breaches[1:_TRIES], largest)]
+                if fixed:
+                    far = fixed[1], _far(inputs, sizes[fixed[1]], _FAR_RUN)
+                    further += [] if broken(self.conditions, sizes | dict([far])) else [[far]]
+                else:
+                    further += self._with_other_axes(breaches[0], inputs, sizes)
+                found = all(verdict(*changes) is not False for changes in further)
             untried = found is None and assumption.place and (breaches or not self.conditions)
-            if found is False or untried:
+            if (found is False and not fixed) or untried:
                 self.conditions.append(assumption)
 
+    def _with_other_axes(
+        self, breach: tuple[str, int], inputs: Tensors, sizes: dict[str, int]
+    ) -> Iterator[list[tuple[str, int]]]:
+        """Of `height > 32 and width > 32`, the tracer saw only the part that was false."""
+        changed = self._resized({n: x.to("meta") for n, x in inputs.items()}, *breach)
+        for label in sorted(sizes.keys() - {breach[0]}):
+            for size in _far(changed, sizes[label], 16), max(sizes[label] // 4, 2):
+                if not broken(self.conditions, sizes | dict([breach, (label, size)])):
+                    yield [breach, (label, size)]
+
     def _breaches(
-        self, assumption: Condition, inputs: Tensors, sizes: dict[str, int]
+        self, assumption: Condition, inputs: Tensors, sizes: dict[str, int], kept: list[Condition]
     ) -> Iterable[tuple[str, int]]:
         """Round sizes come first, as the model is likelier to take them."""
         named = [
@@ -122,7 +172,7 @@ class Sizes:
             for label in sizes.keys() & set(re.findall(r"\w+", assumption.rule))
             for other in {*range(1, min(2 * sizes[label], 512) + 66), sizes[label] + 1, *named}
             if broken([assumption], changed := sizes | {label: other})
-            if self._fits(inputs, label, other) and not broken(self.conditions, changed)
+            if self._fits(inputs, label, other) and not broken(kept, changed)
         ]
 
         def rank(breach: tuple[str, int]) -> tuple[int, int, str]:

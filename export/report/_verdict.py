@@ -3,11 +3,24 @@
 from collections.abc import Sequence
 
 from ._sections import TONES, Section, count_text, size_text
-from ._types import Accuracy, Comparison, Latency
+from ._types import Accuracy, Comparison, Latency, Task, TaskScore
+
+_PROFILE = "Run trainops profile where it will serve"
 
 
 def verdict(subject: str, status: str) -> Section:
     return Section("Verdict", f"{status}: {subject}", TONES.get(status, "warn"))
+
+
+def task_scores(task: Task) -> Section:
+    def text(score: TaskScore) -> str:
+        form = ".2f" if score.is_percent else ".6g"
+        own = "" if score.model is None else f" {score.model:{form}} in the model and"
+        return f"{score.name}{own} {score.artifact:{form}} in the file"
+
+    labels = "their labels" if task.labelled else "the model's own answers"
+    basis = f"on {count_text(task.samples, 'sample')}, against {labels}"
+    return Section("Task", f"{', '.join(map(text, task.scores))}, {basis}")
 
 
 def task_figures(accuracy: Accuracy | None, outputs: Sequence[Comparison]) -> list[Section]:
@@ -36,7 +49,8 @@ def costs(size: int | None, fp32_size: int | None, latency: Latency | None) -> l
     if latency:
         beside = "" if latency.fp32_ms is None else f", beside {latency.fp32_ms:.3g} ms in fp32"
         where = f"at batch {latency.batch} on {latency.device}"
+        where += f", which only emulates this file. {_PROFILE}" * latency.emulated
         found.append(Section("Latency", f"{latency.ms:.3g} ms{beside}, {where}"))
     elif fp32_size is not None:
-        found.append(Section("Latency", "not measured. Run trainops profile where it will serve"))
+        found.append(Section("Latency", f"not measured. {_PROFILE}"))
     return found

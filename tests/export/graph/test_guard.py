@@ -5,26 +5,29 @@ import json
 import math
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 
-from tests.export.engine.support import builds_engines
-from tests.export.models import Composed, operators, run_file
+from tests.export.engine.support import builds_engines, needs_provider, write_graph
+from tests.export.models import Composed, assert_computes, operators, run_file
 from tests.export.passes.fold.graphs import Graph
 from trainops_export import (
     ExportError,
+    ParityError,
     build_engine,
     export,
     fold,
     quantize,
+    verify,
     write_triton_repository,
 )
 
 
-def stating(rule, path):
+def stating(rule, path, model=None):
     """As earlier releases wrote it: the condition is a note."""
     g = Graph("batch", 3, "height", 4)
-    model = g.model(g.bn(g.conv("x", 3, 4), 4))
+    model = model or g.model(g.bn(g.conv("x", 3, 4), 4))
     terms = {"version": 1, "conditions": [{"rule": rule, "place": "m.py:1"}]}
     onnx.helper.set_model_props(model, {"trainops.terms": json.dumps(terms)})
     onnx.save(model, path)
@@ -60,12 +63,39 @@ def test_fold_makes_a_stated_condition_hold_and_keeps_it(tmp_path, rule):
         assert runs(path, batch, height) == holds, (batch, height)
 
 
+@pytest.mark.gpu
+@needs_provider
+def test_the_cuda_provider_enforces_it(tmp_path):
+    path = stating("(height % 4) == 0 and batch <= 2", tmp_path / "m.onnx")
+    fold(path, path)
+    onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
+    assert session.get_providers()[0] == "CUDAExecutionProvider"
+    x = torch.randn(2, 3, 8, 4)
+    (y,) = session.run(None, {"x": x.numpy()})
+    torch.testing.assert_close(y, run_file(path, x)[0], rtol=0, atol=2e-2)  # in TF32
+    for shape in (3, 3, 8, 4), (2, 3, 6, 4):
+        with pytest.raises(Exception, match="This file is right only where"):
+            session.run(None, {"x": torch.ones(shape).numpy()})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
 def test_a_quantised_file_keeps_it(tmp_path, target):
     path = stating("batch <= 16", tmp_path / "m.onnx")
     quantize(path, path, torch.randn(16, 3, 4, 4), target=target)
     assert runs(path, 16, 4) and not runs(path, 17, 4)
+
+
+def test_a_file_that_only_states_its_condition_does_not_pass(tmp_path):
+    path = write_graph(
+        tmp_path / "m.onnx", "(float[batch, 4] x) => (float[batch, 4] y) {y = Tanh(x)}"
+    )
+    stating("batch <= 16", path, onnx.load(path))
+    report = verify(Composed(branch), path)
+    assert report.status == "failed" and "trainops fold" in str(report)
+    fold(path, path)
+    assert verify(Composed(branch), path).passed
 
 
 def test_triton_gets_no_file_that_is_wrong_at_some_sizes(tmp_path):
@@ -121,15 +151,42 @@ def test_other_ways_to_a_file_enforce_it_too(tmp_path, way):
 
 
 @pytest.mark.slow
-def test_a_branch_that_torchscripts_tracer_fixed_far_from_the_example(tmp_path):
-    def forward(self, x):
-        y = self.gru(x.flatten(1, 2))[0].mean(1)
-        return y.tanh() if x.shape[2] > 300 else y
-
-    model = Composed(forward, gru=torch.nn.GRU(4, 4, batch_first=True))
-    report = export(model, torch.randn(2, 3, 5, 4), tmp_path / "m.onnx", dynamic=["height"])
+@pytest.mark.parametrize(
+    ("decide", "right", "wrong"),
+    [
+        (lambda x: x.tanh() if int(x.shape[2]) > 300 else x, 300, 301),
+        (lambda x: x * (2 if x.shape[2] < 4 else 1), 4, 3),
+        (lambda x: x.tanh() if x.shape[2] % 7 == 0 else x, 50, 49),
+        (lambda x: x[:, :, : min(x.shape[2], 100)], 100, 102),
+    ],
+    ids=["far", "same calls", "periodic", "min"],
+)
+def test_a_decision_that_torchscripts_tracer_fixed(tmp_path, decide, right, wrong):
+    gru, path = torch.nn.GRU(4, 4, batch_first=True), tmp_path / "m.onnx"
+    model = Composed(lambda self, x: self.gru(decide(x).flatten(1, 2))[0].mean(1), gru=gru)
+    report = export(model, torch.randn(2, 3, 8, 4), path, dynamic=["height"])
     assert report.captured_by == "torch.jit.trace"
-    assert runs(tmp_path / "m.onnx", 1, 300) and not runs(tmp_path / "m.onnx", 1, 301)
+    assert_computes(path, model, torch.randn(1, 3, right, 4))
+    assert not runs(path, 1, wrong)
+
+
+@pytest.mark.slow
+def test_a_decision_that_no_tracer_sees_fails_far_from_the_example(tmp_path):
+    model = Composed(lambda self, x: x * (2 if int(x.shape[1]) > 300 else 3))
+    with pytest.raises(ParityError, match="x=2x1024"):
+        export(model, torch.randn(2, 8), tmp_path / "m.onnx", dynamic=["1=length"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "is_large",
+    [lambda batch, height: batch > 4 and height > 40, lambda batch, height: batch * height > 2e2],
+    ids=["and", "float"],
+)
+def test_a_branch_that_takes_two_axes(tmp_path, is_large):
+    model = Composed(lambda self, x: x * (2 if is_large(x.shape[0], x.shape[2]) else 3))
+    export(model, torch.randn(2, 3, 8, 4), tmp_path / "m.onnx", dynamic=["height"])
+    assert runs(tmp_path / "m.onnx", 4, 50) and not runs(tmp_path / "m.onnx", 5, 41)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from tests.export.models import Composed
 from tests.export.passes.fold.graphs import Graph
 from trainops_export import ParityError, export, fold, verify
 from trainops_export.cli import app
+from trainops_export.parity._source_file import compare_files
 
 
 def seeded(seed, end, bias=0.0):
@@ -71,9 +72,14 @@ def test_a_tenth_is_caught_under_any_tolerance(tmp_path):
 def test_a_tenth_is_caught_where_rounding_moves_each_value_further(tmp_path):
     def build(gain):
         torch.manual_seed(0)
-        layers = nn.Sequential(nn.Linear(8, 48), nn.LayerNorm(48), nn.Linear(48, 30))
-        layers[0].bias.data += 30
-        return Composed(lambda self, x: self.layers(x) * gain, layers=layers)
+        first, last = nn.Linear(8, 48), nn.Linear(48, 30, bias=False)
+        first.bias.data += 30
+
+        def forward(self, x):
+            y = self.first(x)
+            return self.last(y - y.mean(1, keepdim=True)) * gain
+
+        return Composed(forward, first=first, last=last)
 
     x, path = torch.randn(32, 8), tmp_path / "m.onnx"
     report = export(build(1), x, path, precision="bf16", data=x).parity
@@ -96,3 +102,38 @@ def test_an_inconclusive_fold_is_exit_1_and_replaces_nothing(tmp_path):
     with pytest.raises(ParityError):
         fold(path, tmp_path / "new.onnx")
     assert (tmp_path / "new.onnx").read_text() == "good"
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes"),
+    [
+        ("seq(float[n, 4])", "a = Mul(x, k) y = SequenceConstruct(x, a)"),
+        ("string[n, 4]", "a = Mul(x, k) b = Cast<to=7>(a) y = Cast<to=8>(b)"),
+    ],
+)
+def test_outputs_that_are_no_numeric_tensors_are_compared_too(tmp_path, kind, nodes):
+    def file(k):
+        text = f"(float[n, 4] x) => (float[n, 4] z, {kind} y) <float k = {{{k}}}>"
+        return write_graph(tmp_path / f"{k}.onnx", f"{text} {{z = Tanh(x) {nodes}}}")
+
+    assert fold(file(10), tmp_path / "out.onnx").passed
+    assert compare_files(file(10), file(11), None, None).first_divergence == "y"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.1, "failed")])
+def test_a_tenth_in_one_column_of_rows_that_rounding_mostly_replaces(tmp_path, factor, status):
+    """The scores all but tie, so in fp16 other rows win, and many lack a partner."""
+
+    def best(self, x):
+        scores, places = (1 + 4e-3 * x[:, 0]).topk(200)
+        return x[:, 1][places], scores
+
+    text = f"""(float[600, 2] x) => (float[200] y, float[200] scores)
+        <int64 a = {{0}}, int64 b = {{1}}, int64[1] k = {{200}}, float one = {{1}},
+         float step = {{0.004}}, float factor = {{{factor}}}> {{
+        first = Gather<axis=1>(x, a) moved = Mul(first, step) exact = Add(moved, one)
+        half = Cast<to=10>(exact) top, places = TopK(half, k) scores = Cast<to=1>(top)
+        second = Gather<axis=1>(x, b) picked = Gather(second, places) y = Mul(picked, factor)
+    }}"""
+    path = write_graph(tmp_path / "m.onnx", text)
+    assert verify(Composed(best), path, torch.rand(600, 2)).status == status
