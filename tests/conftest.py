@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -25,6 +26,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # each collection would go through all the libraries that the tests import
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -1,5 +1,6 @@
 """Long-lived worker processes that form a process group and run functions for the tests."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -29,6 +30,7 @@ def _serve(rank, size, backend, store, timeout, log, connection):
     dist.init_process_group(
         backend, f"file://{store}", timedelta(seconds=timeout), world_size=size, rank=rank
     )
+    gc.freeze()
     while True:
         function, args, kwargs = connection.recv()
         try:

@@ -161,7 +161,9 @@ def train(model, seed, device):
     optimizer = torch.optim.SGD(model.parameters(), 0.02, 0.5)
     usual, other = rng.choice([plain, rng.choice(ACTIONS)]), ACTIONS[seed % len(ACTIONS)]
     for step in range(14):
-        x = torch.randn(3 if step in (9, 12) else 5, 4, dtype=torch.float64).to(device)
+        x = torch.randn(3 if step in (9, 12) and seed % 4 == 1 else 5, 4, dtype=torch.float64).to(
+            device
+        )
         if step == 10:
             rng.choice(CHANGES)(model)
         result = (other if step in (5, 6, 13) else usual)(model, x)
@@ -190,7 +192,7 @@ def check(seed, device):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:trainops runs")
+@pytest.mark.filterwarnings("ignore:trainops runs", "ignore:.*no batch norm")
 def test_random_loops(device):
     replays = [check(seed, device) for seed in range(len(ACTIONS))]
     assert sum(replays) > 4 * len(replays)

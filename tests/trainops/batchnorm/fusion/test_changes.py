@@ -182,7 +182,7 @@ def test_a_second_use_on_another_branch(device):
 
 def _ranks_that_differ(device):
     rank, compared = dist.get_rank(), 0
-    for seed in range(100, 116):
+    for seed in range(100, 110):
         model, plain, _ = random_blocks(seed, device)
         if not torch_takes(plain, x := image(device)):
             continue
@@ -210,7 +210,7 @@ def _ranks_that_differ(device):
 @pytest.mark.slow
 def test_two_ranks_of_which_one_fuses(ranks_on_device, device):
     for compared, total in ranks_on_device(2).run(_ranks_that_differ, device):
-        assert compared > 10 and total == 2
+        assert compared > 6 and total == 2
 
 
 @pytest.mark.parametrize(

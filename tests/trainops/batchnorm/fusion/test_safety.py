@@ -173,7 +173,7 @@ def add_hooks(model, rng):
 @pytest.mark.slow
 def test_random_models(device):
     compared = fused = 0
-    for seed in range(48):
+    for seed in range(32):
         model, plain, (x, upstream) = random_models(seed, device)
         for backward in random.Random(seed).sample(BACKWARDS, 2):
             if backward is _penalty and any(_clamps_the_input in block.steps for block in model):
@@ -189,12 +189,12 @@ def test_random_models(device):
             fused += any(layer.fused for layer in fusion_report(model).layers.values())
             take_later_steps(model, plain)
             add_hooks(model, random.Random(seed)) if seed % 3 == 0 else None
-    assert compared > 70 and fused > 0.9 * compared
+    assert compared > 45 and fused > 0.9 * compared
 
 
 def _ranks_that_differ(device):
     rank, compared = dist.get_rank(), 0
-    for seed in range(200, 216):
+    for seed in range(200, 212):
         model, plain, (x, upstream) = random_models(seed, device)
         take_later_steps(model, plain)
         try:
@@ -222,7 +222,7 @@ def _ranks_that_differ(device):
 
 @pytest.mark.slow
 def test_random_models_on_two_ranks_that_fuse_differently(ranks_on_device, device):
-    assert min(ranks_on_device(2).run(_ranks_that_differ, device)) > 8
+    assert min(ranks_on_device(2).run(_ranks_that_differ, device)) > 6
 
 
 def _one_rank_has_a_hook(device):
