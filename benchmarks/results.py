@@ -47,6 +47,7 @@ quack, Liger's Hopper kernel and torch's chunked loss have never been timed here
 `fused_models` compiles every model, and is slow. Its rows here come from its `measure` function,
 not from the command: a process for each row, compiled side by side and timed one at a time. Its
 memory readings vary between runs in both columns, at batch 16 by as much as they differ.
+The rows of `zoo` also come from its functions, in several runs, not from the command.
 
 **With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
 of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
