@@ -29,7 +29,8 @@ class CapturedStep(Generic[Parameters, Result]):
         return self._capture.stats
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with self._capture.call():
+        # Waking autograd's own thread, whose caches are cold, takes longer than a replay.
+        with self._capture.call(), torch.autograd.set_multithreading_enabled(False):
             return self._step(*args, **kwargs)
 
 

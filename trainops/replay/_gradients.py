@@ -1,8 +1,10 @@
 """Takes a replay's gradients to their parameters and through DDP, with little host work."""
 
-import itertools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, count, repeat
+from operator import attrgetter, is_, is_not, not_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +21,17 @@ class Buckets:
         self.views: dict[int, Tensor] = {}
         self.has_hook = private.divides_by_all_ranks(ddp) and private.divide_whole_buckets(ddp)
 
-    def learn(self, leaves: Sequence[Tensor]) -> None:
+    def learn(self, leaves: Sequence[Tensor], placed: Sequence[Tensor | None]) -> None:
+        if all(map(is_, map(_grad, leaves), placed)):
+            return
         for leaf in leaves:
             if id(leaf) in self.averaged and leaf.grad is not None:
                 self.views[id(leaf)] = leaf.grad
 
 
+_grad, _is_leaf, _requires_grad = map(attrgetter, ("grad", "is_leaf", "requires_grad"))
 _buckets: weakref.WeakKeyDictionary[nn.Module, Buckets] = weakref.WeakKeyDictionary()
-_turns = itertools.count()
+_turns = count()
 
 
 def buckets_of_running_ddp() -> Buckets | None:
@@ -44,44 +49,56 @@ def buckets_of_running_ddp() -> Buckets | None:
     return _buckets[ddp]
 
 
-def copied(count: int, gradients: Mapping[int, Tensor]) -> list[Tensor | None]:
-    copies = dict(zip(gradients, private.foreach_clone(list(gradients.values())), strict=True))
-    return list(map(copies.get, range(count)))
+def copied(length: int, gradients: Mapping[int, Tensor]) -> list[Tensor | None]:
+    found: list[Tensor | None] = [None] * length
+    for index, copy in zip(gradients, private.foreach_clone([*gradients.values()]), strict=True):
+        found[index] = copy
+    return found
 
 
 def accumulate(
     sources: Sequence[Tensor], gradients: Mapping[int, Tensor], buckets: Buckets | None
 ) -> list[Tensor | None]:
-    """Does autograd's work for the leaves that no hook watches. Returns the other gradients."""
-    views = {} if buckets is None else buckets.views
-    sums: list[tuple[Tensor, Tensor]] = []
-    placed: list[tuple[Tensor, Tensor]] = []
-    fresh, others, leaves, seen = {}, {}, [], set()
-    for index, gradient in gradients.items():
-        leaf = sources[index]
-        if not (leaf.is_leaf and leaf.requires_grad) or private.has_hooks(leaf) or id(leaf) in seen:
-            others[index] = gradient
-            continue
-        seen.add(id(leaf))
-        if (earlier := leaf.grad) is not None:
-            if earlier.is_sparse:
-                others[index] = gradient
-            else:
-                sums.append((earlier, gradient))
-            continue
-        leaves.append(leaf)
-        if (view := views.get(id(leaf))) is None:
-            fresh[index] = gradient
-        else:
-            leaf.grad = view
-            placed.append((view, gradient))
-    private.foreach_add_([to for to, _ in sums], [of for _, of in sums])
-    private.foreach_copy_([to for to, _ in placed], [of for _, of in placed])
-    for index, copy in zip(fresh, private.foreach_clone(list(fresh.values())), strict=True):
-        sources[index].grad = copy
-    if buckets is not None:
-        private.after_backward(lambda: buckets.learn(leaves))
+    """Does autograd's work for the leaves that no hook watches. Returns the other gradients.
+
+    A model has hundreds, so the loops of a common step are left to `map`.
+    """
+    leaves, values = list(map(sources.__getitem__, gradients)), list(gradients.values())
+    is_ours = list(map(_is_leaf, leaves))
+    if not _are_unwatched(ours := list(compress(leaves, is_ours))):
+        first = {id(leaf): i for i, leaf in reversed(list(enumerate(leaves)))}
+        is_ours = [
+            x.is_leaf and first[id(x)] == i and _are_unwatched([x]) for i, x in enumerate(leaves)
+        ]
+        ours = list(compress(leaves, is_ours))
+    others = dict(compress(gradients.items(), map(not_, is_ours)))
+    values, earlier = list(compress(values, is_ours)), list(map(_grad, ours))
+    if not all(is_new := list(map(is_, earlier, repeat(None)))):
+        for index, total in zip(compress(gradients, is_ours), earlier, strict=True):
+            if total is not None and total.is_sparse:
+                others[index] = gradients[index]
+        is_dense = [total is not None and not total.is_sparse for total in earlier]
+        private.foreach_add_([*compress(earlier, is_dense)], [*compress(values, is_dense)])
+        ours, values = list(compress(ours, is_new)), list(compress(values, is_new))
+    _place(ours, values, buckets)
     return copied(len(sources), others)
+
+
+def _are_unwatched(leaves: list[Tensor]) -> bool:
+    is_each_once = len(set(map(id, leaves))) == len(leaves)
+    return is_each_once and all(map(_requires_grad, leaves)) and not private.have_hooks(leaves)
+
+
+def _place(leaves: list[Tensor], gradients: list[Tensor], buckets: Buckets | None) -> None:
+    """Gives each leaf its first gradient: in DDP's bucket, if it is known to have one there."""
+    views: list[Any] = list(map(({} if buckets is None else buckets.views).get, map(id, leaves)))
+    has_view = list(map(is_not, views, repeat(None)))
+    private.foreach_copy_([*compress(views, has_view)], [*compress(gradients, has_view)])
+    fresh = iter(private.foreach_clone([*compress(gradients, map(not_, has_view))]))
+    for leaf, view in zip(leaves, views, strict=True):
+        leaf.grad = next(fresh) if view is None else view
+    if buckets is not None:
+        private.after_backward(lambda: buckets.learn(leaves, views))
 
 
 def accumulate_last(parameters: Iterable[Tensor]) -> None:

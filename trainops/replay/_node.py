@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import compress
+from operator import ne
 from typing import Any
 
 import torch
@@ -47,9 +48,9 @@ class Call:
             self.autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
             self.before, self.received = recording.before, recording.received
             self.buckets = _gradients.buckets_of_running_ddp()
-            self.sources = [self.inputs[place] for place in recording.differentiable]
+            self.sources = list(map(self.inputs.__getitem__, recording.differentiable))
             self.lane.user = weakref.ref(self)
-            outputs = _Replayed.apply(self, *self.sources)
+            outputs = _replay(self, *self.sources)
             self.visits: set[tuple[int, int]] | None = None
             if has_ranks():
                 self.visits = set()
@@ -57,19 +58,18 @@ class Call:
                     _Visited.apply(y, index, self.visits) if y.requires_grad else y
                     for index, y in enumerate(outputs)
                 ]
-            self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
-            self.versions, self.addresses = self._versions(), self._addresses()
+            self.versions, self.addresses = self._versions(recording.watched), self._addresses()
         else:
             with torch.no_grad():
                 outputs = self.forward()
         values = [*self.inputs, *outputs, *recording.values]
         return [values[place] for place in recording.results]
 
-    def _versions(self) -> list[int]:
-        return list(map(private.version, self.tensors))
+    def _versions(self, places: Sequence[int]) -> list[int]:
+        return list(map(private.version, map(self.inputs.__getitem__, places)))
 
     def _addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.tensors))
+        return list(map(Tensor.data_ptr, map(self.inputs.__getitem__, self.recording.saved)))
 
     def forward(self) -> tuple[Tensor, ...]:
         recording, inputs = self.recording, self.inputs
@@ -101,7 +101,12 @@ class Call:
             None if used == recording.has_gradient else used,
             None if needed is None or all(needed) else needed,
         )
-        changed = self._changed_inputs()
+        for place in self._changed(recording.saved):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {list(self.inputs[place].shape)}, which a "
+                "captured module read."
+            )
         is_recorded = (
             self.lane.user() is self
             and demand == recording.demand
@@ -112,7 +117,7 @@ class Call:
         )
         if not is_recorded:
             self.on_miss(None if torch.is_grad_enabled() else recording.demand if idle else demand)
-            return self._compute_again(upstream, idle, demand, changed)
+            return self._compute_again(upstream, idle, demand)
         for index, own in recording.upstream.items():
             own.copy_(upstream[index])
         self._leave_lane(may_return=demand != Demand() or private.keeps_graph())
@@ -122,19 +127,9 @@ class Call:
             return _gradients.accumulate(self.sources, recording.gradients, self.buckets)
         return _gradients.copied(len(self.sources), recording.gradients)
 
-    def _changed_inputs(self) -> list[int]:
-        if self._versions() == self.versions:
-            return []
-        places = [place for place, x in enumerate(self.inputs) if isinstance(x, Tensor)]
-        triples = zip(places, self._versions(), self.versions, strict=True)
-        changed = [place for place, now, then in triples if now != then]
-        for place in self.recording.saved.intersection(changed):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {list(self.inputs[place].shape)}, which a "
-                "captured module read."
-            )
-        return changed
+    def _changed(self, places: Sequence[int]) -> list[int]:
+        """`places` are the first of those that are watched."""
+        return list(compress(places, map(ne, self._versions(places), self.versions)))
 
     def _leave_lane(self, may_return: bool) -> None:
         if self.lane.user() is not self:
@@ -144,16 +139,16 @@ class Call:
             self.received = copies[len(self.before) :]
             self.before = dict(zip(self.before, copies, strict=False))
         else:
-            self.inputs = self.tensors = ()  # type: ignore[assignment]
+            self.inputs = ()
         self.lane.vacate()
 
     def _compute_again(
-        self, upstream: Sequence[Any], idle: list[int], demand: Demand, changed: list[int]
+        self, upstream: Sequence[Any], idle: list[int], demand: Demand
     ) -> list[Tensor | None]:
         recording, lane, create_graph = self.recording, self.lane, torch.is_grad_enabled()
         if create_graph:
             _require_all_ranks(recording.groups)
-        before = dict(self.before)
+        before, changed = dict(self.before), self._changed(recording.watched)
         if lane.user() is self and not create_graph:
             before = {p: x for p, x in recording.staged.items() if p in changed} | before
         if set(changed) - before.keys():
@@ -212,12 +207,14 @@ class _Replayed(torch.autograd.Function):
             )
         idle = call.visited_without_gradient(upstream)
         found = call.backward(upstream, idle, ctx.next_functions)
-        pairs = zip(found, call.sources, strict=True)
-        if not idle and any(g is None and not x.is_leaf for g, x in pairs):
+        if not idle and any(found[index] is None for index in call.recording.inner):
             skip_unused()
         if not call.inputs:
             ctx.call = None
         return None, *found
+
+
+_replay = private.bare_apply(_Replayed)
 
 
 class _Visited(torch.autograd.Function):

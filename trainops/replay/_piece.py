@@ -7,6 +7,7 @@ are equal. Dynamo has guarded all else.
 import functools
 import math
 import weakref
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -42,7 +43,7 @@ class Owner(Protocol):
 
 class Kind(NamedTuple):
     given: tuple[Any, ...]  # a layout for each tensor that is copied in, and the numbers
-    addresses: tuple[int, ...]
+    addresses: bytes  # which, unlike a tuple, are hashed only once
     modes: tuple[Any, ...]
 
     def size(self) -> int:
@@ -61,6 +62,7 @@ class Piece:
         self._given: list[int] = []  # the others
         self._first: list[Any] = []
         self._addresses: tuple[int, ...] = ()
+        self._placement = b""
         self._memory: set[int] | None = None  # which no input that is copied in may share
         self._moves: dict[int, int] = {}
         self._kinds: dict[Kind, None] = {}  # the most recent last
@@ -182,17 +184,20 @@ class Piece:
             return self.obstacle
 
     def _kind(self, inputs: Sequence[Any]) -> Kind:
-        addresses = tuple([inputs[place].data_ptr() for place in self._resident])
-        if addresses != self._addresses:
+        if (addresses := self._addresses_in(inputs)) != self._addresses:
             for place, now, then in zip(self._resident, addresses, self._addresses, strict=False):
                 self._moves[place] = self._moves.get(place, 0) + (now != then)
             self._resident = [p for p in self._resident if self._moves.get(p, 0) < _MOST_MOVES]
             self._memory = None
             self._given = sorted(set(range(len(inputs))).difference(self._resident))
-            self._addresses = tuple([inputs[place].data_ptr() for place in self._resident])
+            self._addresses = self._addresses_in(inputs)
+            self._placement = array("Q", self._addresses).tobytes()
         values = (inputs[place] for place in self._given)
         given = tuple([Layout.of(x) if isinstance(x, Tensor) else x for x in values])
-        return Kind(given, self._addresses, modes())
+        return Kind(given, self._placement, modes())
+
+    def _addresses_in(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self._resident)))
 
     def _shares_memory(self, inputs: Sequence[Any]) -> bool:
         staged = {p: storage(inputs[p]) for p in self._given if isinstance(inputs[p], Tensor)}
@@ -206,8 +211,7 @@ class Piece:
         self, lane: Lane, recording: Recording, inputs: Sequence[Any]
     ) -> tuple[Lane, Recording] | str:
         has_turns = recording.groups and not self.subgraph.has_quiet_hooks
-        leaves = (inputs[place] for place in recording.differentiable)
-        if has_turns and any(leaf.is_leaf and private.has_hooks(leaf) for leaf in leaves):
+        if has_turns and private.have_hooks(list(map(inputs.__getitem__, recording.leaves))):
             return "a parameter has a hook, which may need its turn among the exchanges"
         return lane, recording
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,6 @@ class Recording:
         self.backward: list[Action] = []
         self.groups: list[ProcessGroup] = []
         self.received: list[Tensor] = []  # by the exchanges of forward
-        self.saved: set[int] = set()  # the inputs that backward reads
         self.differentiable = [
             place
             for place, x in enumerate(inputs)
@@ -90,14 +90,17 @@ class Recording:
         # Leaves of our own: a parameter's accumulator belongs to another stream, and has hooks.
         leaves = [inputs[place].detach().requires_grad_() for place in self.differentiable]
         was_leaf = [(layouts.get(p) or inputs[p]).is_leaf for p in self.differentiable]
+        self.leaves = list(compress(self.differentiable, was_leaf))
+        self.inner = [index for index, is_leaf in enumerate(was_leaf) if not is_leaf]
         for place, leaf, is_leaf in zip(self.differentiable, leaves, was_leaf, strict=True):
             inputs[place] = leaf if is_leaf else leaf.view_as(leaf)  # autocast caches a leaf's cast
         owners = {storage(x): place for place, x in tensors.items()}
         kept: list[Tensor] = []
+        saved: set[int] = set()
 
         def note_saved(tensor: Tensor) -> Tensor:
             if private.has_storage(tensor) and storage(tensor) in owners:
-                self.saved.add(owners[storage(tensor)])
+                saved.add(owners[storage(tensor)])
             return tensor.detach()
 
         with (
@@ -106,6 +109,9 @@ class Recording:
         ):
             results = self.function(*inputs)
         self.forward += filter(None, [lane.cut()])
+        self.saved = sorted(saved)  # the inputs that backward reads
+        # Those and then all else whose change would matter to a call that is computed again.
+        self.watched = [*self.saved, *(tensors.keys() - saved - before.keys())]
         self.made = new_tensors(inputs, results)
         outputs = [results[index] for index in self.made]
         if has_views(inputs, outputs):

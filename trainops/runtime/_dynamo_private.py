@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 # A graph must hold only while all that its forward read stays, and do what the forward does.
 _EXACT = {
@@ -87,6 +87,7 @@ def trace(
         stack.enter_context(fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         stack.enter_context(_quiet())
         stack.enter_context(_exact_semantics(dry))
+        stack.enter_context(_classes_guarded_once())
         if torch.__version__ < "2.16":
             stack.enter_context(_mended_guards())
         stack.callback(
@@ -155,6 +156,23 @@ def _exact_semantics(dry: bool) -> Iterator[None]:
         ),
     ):
         yield
+
+
+def _classes_guarded_once() -> Any:
+    """Dynamo would check a class's methods again for each instance: half of all guards."""
+    guards, objects = torch._dynamo.guards, torch._dynamo.variables.UserDefinedObjectVariable
+    make = objects.__init__
+
+    def made(self: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+        make(self, value, *args, **kwargs)
+        kind, own = type(value), self.cls_source
+        is_common = isinstance(value, nn.Module) or kind.__module__.startswith("trainops.")
+        if is_common and isinstance(own, guards.TypeSource) and own.base == self.source:
+            guards.install_guard(own.base.make_guard(guards.GuardBuilder.TYPE_MATCH))
+            firsts = vars(torch._guards.TracingContext.get()).setdefault("trainops_classes", {})
+            self.cls_source = firsts.setdefault(kind, own)
+
+    return mock.patch.object(objects, "__init__", made)
 
 
 @contextmanager

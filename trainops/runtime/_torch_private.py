@@ -379,9 +379,17 @@ def foreach_clone(tensors: list[Tensor]) -> Sequence[Tensor]:
 version: Callable[[Tensor], int] = attrgetter("_version")
 
 
-def has_hooks(leaf: Tensor) -> bool:
-    """Before or after its gradient is accumulated."""
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+_hook_tables = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+
+
+def have_hooks(leaves: Sequence[Tensor]) -> bool:
+    """Whether any has one, before or after its gradient is accumulated."""
+    return any(any(map(table, leaves)) for table in _hook_tables)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the loop in Python that serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def has_storage(tensor: Tensor) -> bool:

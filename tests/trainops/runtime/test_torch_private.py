@@ -308,11 +308,20 @@ def test_version():
 
 
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
-def test_has_hooks(register):
+def test_have_hooks(register):
     x = torch.ones((), requires_grad=True)
     with getattr(x, register)(print):
-        assert private.has_hooks(x)
-    assert not private.has_hooks(x)
+        assert private.have_hooks([torch.ones(()), x])
+    assert not private.have_hooks([torch.ones(()), x])
+
+
+def test_bare_apply():
+    class Negate(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: -x)
+
+    x = torch.ones((), requires_grad=True)
+    private.bare_apply(Negate)(x).backward()
+    assert x.grad == -1
 
 
 def test_wrap_compiled_graphs():

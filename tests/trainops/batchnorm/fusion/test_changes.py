@@ -332,3 +332,18 @@ def test_compiling_a_model_that_has_run(way):
     }
     assert_same_step(model, plain, x, run.get(way))
     assert len(graphs) == 1 and "relu(" not in graphs[0]
+
+
+def test_instances_share_the_guards_of_their_class_but_not_of_their_own():
+    class Scale(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(3), Scale(), Scale()), fuse=True)
+    x = torch.randn(4, 3, dtype=torch.float64)
+    z = nn.functional.batch_norm(x, None, None, training=True)
+    torch.testing.assert_close(model(x), 4 * z)
+    model[2].__class__ = nn.Identity
+    torch.testing.assert_close(model(x), 2 * z)
+    model[2].__class__, Scale.forward = Scale, lambda self, x: 3 * x
+    torch.testing.assert_close(model(x), 9 * z)
