@@ -79,6 +79,9 @@ def backward(dy: Tensor, moments: Tensor, kept: Sequence[Tensor], call: Call) ->
     options = call.group, call.batch_statistics
     present = _OPS.backward.default(dy, moments, kept, *options, *_operands(call))
     found = [None if tensor is None else present.pop(0) for tensor in call.inputs()[:-1]]
+    if call.convolution is not None and (matrix := call.convolution.weight).stride(1) == 1:
+        # DDP wants the gradient to share the strides of the weight's sides of 1.
+        found[1] = found[1].as_strided(matrix.shape, (matrix.shape[1], *matrix.stride()[1:]))  # type: ignore[union-attr]
     return Inputs(*found, *present)
 
 
