@@ -45,12 +45,12 @@ class Ranks:
 
     The function asserts for itself or returns plain values. After a failure the next call starts
     new processes, since the old ones may be stuck in a collective. `log` is a file for their
-    stderr, which capfd does not see.
+    stderr, which capfd does not see. The death of a rank in `may_die` does not end the others.
     """
 
-    def __init__(self, size, backend="gloo", timeout=120, log=None):
+    def __init__(self, size, backend="gloo", timeout=120, log=None, may_die=()):
         self.size, self.backend, self.timeout, self.log = size, backend, timeout, log
-        self.processes, self.connections = [], []
+        self.processes, self.connections, self.may_die = [], [], may_die
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
@@ -87,6 +87,9 @@ class Ranks:
                 try:
                     succeeded, results[rank] = connection.recv()
                 except (EOFError, ConnectionError):
+                    if rank in self.may_die:
+                        results[rank] = None
+                        continue
                     raise RankError(f"rank {rank} died") from None
                 if not succeeded:
                     raise RankError(f"rank {rank} failed:\n{results[rank]}")

@@ -13,7 +13,7 @@ from .fusion._folding import FUSED, UNFUSED
 from .fusion._traced import batch_norm, make_call
 from .paths import _debug, _replicas
 from .paths._choice import masked
-from .paths._nccl import exchange_handle, group_of
+from .paths._exchange import exchange_handle, group_of
 from .paths._sites import make_key
 from .stages._activations import parse_activation
 from .stages._checks import check_input, check_mask, fit_residual

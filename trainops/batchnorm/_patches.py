@@ -21,7 +21,7 @@ from .conversion._plain import PlainBatchNorm
 from .fusion import _tracer
 from .fusion._backend import fuse_for_inductor
 from .fusion._traced import batch_norm
-from .paths._nccl import close_exchanges
+from .paths._exchange import close_exchanges, stop_exchanges
 
 _TORCH_FORWARDS = (private.BatchNorm.forward, nn.SyncBatchNorm.forward)
 _WHY_JOIN_THROWS = (
@@ -38,6 +38,7 @@ def install() -> None:
     _end_uneven_loops()
     private.let_ddp_take_on_cpu(SyncBN)
     private.before_group_ends(close_exchanges, ["shutdown", "abort"])
+    private.before_group_ends(stop_exchanges, ["abort"])
     torch.compiler.allow_in_graph(batch_norm)
 
 

@@ -7,6 +7,8 @@ import sys
 import torch
 import torch.distributed as dist
 
+from ..batchnorm.paths._exchange import describe_way
+from ..runtime._groups import GroupHandle
 from ..runtime._subgroups import GroupSize, check_size
 from . import _timing
 from ._accuracy import check_all
@@ -28,6 +30,7 @@ def main() -> int:
 
     job = join(options.cpu, options.group_size)
     passed = _report_accuracy(job)
+    _report_ways(job)
     if passed:
         _report_cost(job, options.batch)
     dist.destroy_process_group()
@@ -54,6 +57,15 @@ def _report_accuracy(job: Job) -> bool:
     if not passed:
         _say("\nDo not train on these ranks. `trainops doctor` checks each machine's set-up.")
     return passed
+
+
+def _report_ways(job: Job) -> None:
+    """Each group has decided for itself."""
+    group, ways = GroupHandle(None, job.group_size).resolve(), [""] * dist.get_world_size()
+    dist.all_gather_object(ways, "" if group is None else describe_way(group.group_name))
+    for ranks in job.groups():
+        if ways[ranks[0]]:
+            _say(f"\nRanks {ranks[0]} to {ranks[-1]}: {ways[ranks[0]]}")
 
 
 def _report_cost(job: Job, batch: int) -> None:

@@ -71,9 +71,7 @@ def _members(world: ProcessGroup, size: GroupSize) -> list[list[int]]:
 def _machines(world: ProcessGroup) -> list[list[int]]:
     """Through the store, since NCCL would need the rank's device to be set already."""
     store, ranks = world.get_group_store(), range(world.size())
-    # Containers on different machines may have one host name, but never one running kernel.
-    kernel = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()
-    store.set(f"trainops/node/{world.rank()}", f"{kernel} {socket.gethostname()}")
+    store.set(f"trainops/node/{world.rank()}", f"{running_kernel()} {socket.gethostname()}")
     hosts = store.multi_get([f"trainops/node/{rank}" for rank in ranks])
     kernels = [host.split()[0] for host in hosts]  # for a container on each GPU
     for names in hosts, kernels:
@@ -93,3 +91,8 @@ def require_launch_order() -> None:
             "deadlock unless NCCL orders their launches. Start the job with "
             "NCCL_LAUNCH_ORDER_IMPLICIT=1, on NCCL 2.26 or later, or leave out group_size."
         )
+
+
+def running_kernel() -> str:
+    """Containers on different machines may have one host name, but never one of these."""
+    return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()

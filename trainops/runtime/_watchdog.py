@@ -16,7 +16,10 @@ _IGNORE, _ABORT_GROUP = "0", "2"  # values of TORCH_NCCL_ASYNC_ERROR_HANDLING
 
 
 def watch(
-    groups: list[ProcessGroup], device: torch.device, waited: Callable[[], float], what: str
+    groups: list[ProcessGroup],
+    device: torch.device,
+    waited: Callable[[], float],
+    awaited: Callable[[], str],
 ) -> bool:
     """Acts as torch would once `waited()` seconds are over a group's present timeout.
 
@@ -30,8 +33,8 @@ def watch(
             if waited() > timeout:
                 print(
                     f"trainops: rank {dist.get_rank()} waited over {timeout:.0f} s (the process "
-                    f"group's timeout) for {what}. Another rank has died or runs other layers; "
-                    "TRAINOPS_DEBUG=1 names the layers.",
+                    f"group's timeout) for {awaited()}. Another rank has died or runs other "
+                    "layers; TRAINOPS_DEBUG=1 names each rank's layer.",
                     file=sys.stderr,
                     flush=True,
                 )

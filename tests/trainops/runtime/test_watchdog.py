@@ -18,7 +18,7 @@ def _wait(handling, group=None):
     group, aborted = group or dist.new_group(timeout=timedelta(seconds=30)), threading.Event()
     private.before_group_ends(lambda _: aborted.set(), ["abort"])
     with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING=handling):
-        watch([group], torch.device("cpu"), lambda: 60, "nothing")
+        watch([group], torch.device("cpu"), lambda: 60, lambda: "nothing")
     return aborted.wait(1.5)
 
 

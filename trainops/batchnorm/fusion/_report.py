@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..paths._call import UNTRACED
+from ..paths._exchange import describe_way
 from ..paths._sites import SITES, Site
 from ._preview import preview
 from ._tracer import TRACER, part_of
@@ -26,12 +27,14 @@ class LayerReport(NamedTuple):
 class FusionReport:
     """`layers` tells of each layer's last call, and `breaks` why a forward is not one graph.
 
-    `replays` has a line for each piece of a captured module's graphs.
+    `replays` has a line for each piece of a captured module's graphs, and `exchanges` one for each
+    group that shares statistics.
     """
 
     layers: dict[str, LayerReport]
     breaks: dict[str, str]
     replays: dict[str, list[str]]
+    exchanges: list[str]
 
     def __str__(self) -> str:
         count = sum(bool(layer.fused) for layer in self.layers.values())
@@ -47,7 +50,7 @@ class FusionReport:
             lines.append("Captured:")
         for name, pieces in self.replays.items():
             lines += [f"  {name or 'the model':{width}}  {piece}" for piece in pieces]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.exchanges])
 
 
 def fusion_report(model: nn.Module) -> FusionReport:
@@ -66,7 +69,8 @@ def fusion_report(model: nn.Module) -> FusionReport:
         untraced = around[-1] if around else "it was called outside a fused module's forward"
         layers[name] = _layer_report(site, untraced if layer._level else "convert with fuse=True")
     replays = {name: lines for name, part in parts.items() if (lines := part.describe())}
-    return FusionReport(layers, breaks, replays)
+    groups = dict.fromkeys(site.group for _, site in _sites(model).values())
+    return FusionReport(layers, breaks, replays, [describe_way(g) for g in groups if g is not None])
 
 
 def _layer_report(site: Site, untraced: str) -> LayerReport:

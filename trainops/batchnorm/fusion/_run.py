@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime import _extension
+from ...runtime._convolutions import convolve
 from ..paths._call import Call
 from ..paths._choice import collect_statistics, has_all_kernels, normalise
-from ..paths._nccl import native_op
+from ..paths._native import native_op
 from ..paths._nodes import Statistics, make_output
 from ..paths._sites import note_outcome
 from ..stages._activations import CURVES, IDENTITY, LINEAR, Activation, activate
@@ -94,7 +94,8 @@ def _with_source(call: Call) -> Call:
         return call
     weight, bias, stride, dtype = convolution
     if not _folds(call, *convolution):
-        return _without(call, "conv", x=F.conv2d(x, weight, bias, stride), convolution=None)
+        x = convolve(x, weight, bias, stride)
+        return _without(call, "conv", x=x, convolution=None)
     if stride > 1:
         x = _folding.subsample(x, stride)
     return call._replace(x=x if x.dtype == dtype else x.to(dtype))

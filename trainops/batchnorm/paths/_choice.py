@@ -13,7 +13,7 @@ from ..stages._arithmetic import without_padding
 from ..stages._checks import check_count, is_untraced
 from . import _debug, _nodes, _ops, _plain
 from ._call import NO_UPDATE, Call
-from ._nccl import exchange_handle, group_of, handle_for
+from ._exchange import exchange_handle, group_of, handle_for
 from ._replayed import is_repeated
 from ._sites import note_outcome
 

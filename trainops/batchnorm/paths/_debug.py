@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ._call import Call
+from ._exchange import group_of
 from ._labels import FIX, label_of
-from ._nccl import group_of
 
 enabled = False
 

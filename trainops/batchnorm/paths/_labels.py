@@ -29,8 +29,11 @@ class Label(NamedTuple):
     name: str = ""
     tag: float = 0.0
 
+    def title(self) -> str:
+        return f"SyncBN layer {self.name!r}" if self.name else "a SyncBN layer"
+
     def mismatch(self) -> str:
-        return f"this rank is in SyncBN layer {self.name!r}, and another rank is not. {FIX}"
+        return f"this rank is in {self.title()}, and another rank is not. {FIX}"
 
 
 UNNAMED = Label()

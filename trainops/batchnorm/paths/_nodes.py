@@ -8,7 +8,8 @@ from torch import Tensor
 from ..stages._activations import IDENTITY, for_channels
 from . import _plain
 from ._call import Call
-from ._nccl import group_at, native_op
+from ._exchange import group_at
+from ._native import native_op
 from ._ops import OPERANDS, call_of
 
 

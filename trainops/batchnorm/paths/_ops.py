@@ -19,7 +19,8 @@ from ..stages._fold import Convolution
 from ..stages._pool import Pool, max_pool
 from . import _passes, _plain
 from ._call import NO_UPDATE, Call, Inputs, Outcome
-from ._nccl import group_of, handle_for, native_op
+from ._exchange import group_of, handle_for
+from ._native import native_op
 from ._replayed import is_repeated, skips_unused
 from ._sites import note_outcome
 
@@ -33,8 +34,8 @@ _library = torch.library.Library("_trainops_passes", "DEF")
 _library.define(f"forward(str? group, Tensor? key, str[] outcome, {OPERANDS}) -> Tensor[]")
 # Gives `Inputs`. The residual is what `choose_gate` kept.
 _library.define(
-    "backward(Tensor dy, Tensor moments, Tensor[] kept, str? group, bool batch_statistics, "
-    f"{OPERANDS}) -> Tensor[]"
+    "backward(Tensor dy, Tensor moments, Tensor[] kept, str? group, Tensor? key, "
+    f"bool batch_statistics, {OPERANDS}) -> Tensor[]"
 )
 _OPS = torch.ops._trainops_passes
 
@@ -76,7 +77,7 @@ def run_together(calls: Sequence[Call], streams: Sequence[Any]) -> tuple[list[Te
 
 
 def backward(dy: Tensor, moments: Tensor, kept: Sequence[Tensor], call: Call) -> Inputs:
-    options = call.group, call.batch_statistics
+    options = call.group, call.key, call.batch_statistics
     present = _OPS.backward.default(dy, moments, kept, *options, *_operands(call))
     found = [None if tensor is None else present.pop(0) for tensor in call.inputs()[:-1]]
     if call.convolution is not None and (matrix := call.convolution.weight).stride(1) == 1:
@@ -102,7 +103,7 @@ class _Passes(torch.autograd.Function):
         ctx.mark_non_differentiable(results[0][1])
         ctx.set_materialize_grads(False)
         ctx.blanks = [(y.shape, y.dtype, y.device) for y, *_ in results]
-        bare = first._replace(mask=None, key=None, running=NO_UPDATE)
+        bare = first._replace(mask=None, running=NO_UPDATE)
         ctx.call, ctx.streams = bare.with_inputs(Inputs(None)), streams
         ctx.own_edges = sum(tensor is not None for tensor in first.inputs()[:5])
         return *(y for y, *_ in results), results[0][1]
@@ -175,8 +176,10 @@ def _(group: str | None, key: Tensor | None, outcome: list[str], *operands: Any)
 
 
 @torch.library.impl(_library, "backward", "CompositeExplicitAutograd")
-def _(dy: Tensor, moments: Tensor, kept: Any, group: Any, is_batch: bool, *rest: Any) -> Any:
-    call = call_of(*rest)._replace(group=group, batch_statistics=is_batch)
+def _(
+    dy: Tensor, moments: Tensor, kept: Any, group: Any, key: Any, is_batch: bool, *rest: Any
+) -> Any:
+    call = call_of(*rest)._replace(group=group, key=key, batch_statistics=is_batch)
     if (handle := handle_for(call)) is None or call.mask is not None:
         return [g for g in _passes.backward([dy], [moments], [call])[0] if g is not None]
     return native_op("backward")(
@@ -213,7 +216,9 @@ def _(group: Any, key: Any, outcome: Any, *operands: Any) -> list[Tensor]:
 
 
 @torch.library.register_fake("_trainops_passes::backward", lib=_library)
-def _(dy: Tensor, moments: Tensor, kept: Any, group: Any, is_batch: bool, *rest: Any) -> Any:
+def _(
+    dy: Tensor, moments: Tensor, kept: Any, group: Any, key: Any, is_batch: bool, *rest: Any
+) -> Any:
     call = call_of(*rest)
     learned = [t.new_empty(t.shape) for t in call.inputs()[1:-1] if t is not None]
     has_gate = call.residual is not None or (call.convolution is not None and len(kept) > 1)

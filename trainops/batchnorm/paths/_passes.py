@@ -18,8 +18,9 @@ from ..stages._activations import IDENTITY
 from ..stages._checks import check_count
 from ..stages._fold import Folded
 from ._call import Call, Inputs
+from ._exchange import group_of, mailbox_for
 from ._labels import check_tags, label_of
-from ._nccl import group_of
+from ._native import native_op
 
 
 def stages_for(x: Tensor) -> Any:
@@ -48,10 +49,12 @@ def forward(calls: Sequence[Call]) -> list[tuple[Tensor, Tensor]]:
 
 
 def _gather(rows: Tensor, call: Call) -> Tensor:
-    """This process's rows in, and one for each rank out."""
+    """This process's rows in, and out those that cover all ranks."""
     if call.group is not None:
-        group, label = group_of(call.group), label_of(call.key)
         own = _arithmetic.merge_moments(rows) if len(rows) > 1 else rows[0]
+        if (handle := mailbox_for(call)) is not None:
+            return native_op("share")(own, handle, False)[None]
+        group, label = group_of(call.group), label_of(call.key)
         own[0] += label.tag
         rows = _groups.all_gather(own, group)
         if label.tag:
@@ -104,5 +107,7 @@ def _folded_backward(dy: Tensor, moments: Tensor, call: Call) -> Inputs:
 def _add_up(sums: Tensor, call: Call) -> None:
     if not call.batch_statistics:
         sums.zero_()
+    elif call.group is not None and (handle := mailbox_for(call)) is not None:
+        sums.copy_(native_op("share")(sums, handle, True))
     elif call.group is not None:
         exchange(dist.all_reduce, group_of(call.group), sums)

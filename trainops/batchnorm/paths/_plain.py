@@ -19,7 +19,7 @@ from ..stages._activations import CURVES, IDENTITY, activate
 from ..stages._checks import check_count
 from ..stages._pool import max_pool
 from ._call import Call, Inputs
-from ._nccl import group_of
+from ._exchange import group_of
 
 
 def run(call: Call) -> Tensor:

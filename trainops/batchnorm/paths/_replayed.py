@@ -1,5 +1,7 @@
 """What a layer does differently in and before a graph that is replayed."""
 
+import functools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,21 +10,32 @@ from torch import Tensor
 
 from ...runtime import _exchanges, _extension
 from ...runtime import _torch_private as private
-from ._nccl import group_at, native_op
+from ._exchange import group_at
+from ._native import native_op
 
 _pass_with_unused = [-2]
+_thread = threading.local()
+_NO_REPLAY, _RECORDING, _REPEATING = range(3)  # as in csrc/batchnorm/launcher.h
 
 
 @contextmanager
-def handing_over(handler: _exchanges.Handler) -> Iterator[None]:
-    """Inside, `handler` gets this thread's exchanges in place of the other ranks."""
+def handing_over(
+    handler: _exchanges.Handler, observer: _exchanges.Handler | None = None
+) -> Iterator[None]:
+    """Inside, `handler` gets this thread's exchanges in place of the other ranks.
+
+    Given an `observer`, those through peer memory stay in their kernels. It is told of each, with
+    what must be called before that kernel is replayed, and the row that it will receive.
+    """
     _exchanges.set_handler(handler)
-    _tell_extension("hand_over", True)
+    _thread.observer = observer
+    _tell_extension("set_replay", _REPEATING if observer is None else _RECORDING)
     try:
         yield
     finally:
         _exchanges.set_handler(None)
-        _tell_extension("hand_over", False)
+        _thread.observer = None
+        _tell_extension("set_replay", _NO_REPLAY)
 
 
 def is_repeated() -> bool:
@@ -46,14 +59,18 @@ def _tell_extension(name: str, value: int) -> None:
 
 
 _library = torch.library.Library("_trainops_passes", "FRAGMENT")
-_library.define("hand_over(Tensor rows, int exchange, int channels, bool gathers) -> ()")
+_library.define("hand_over(Tensor rows, int exchange, bool are_sums, bool is_inside) -> ()")
 
 
 @torch.library.impl(_library, "hand_over", "CompositeImplicitAutograd")
-def _(rows: Tensor, handle: int, channels: int, gathers: bool) -> None:
+def _(rows: Tensor, handle: int, are_sums: bool, is_inside: bool) -> None:
     def collective(own: Tensor, group: object) -> None:
-        native_op("exchange")(own, handle, channels, gathers)
+        native_op("exchange")(own, handle, channels, are_sums)
 
-    group = group_at(handle)
+    group, channels = group_at(handle), rows.shape[-1] // 2
     assert group is not None
-    _exchanges.exchange(collective, group, rows)
+    if is_inside:
+        take = functools.partial(native_op("take_mailbox"), handle, rows.get_device())
+        _thread.observer(take, group, (rows,))
+    else:
+        _exchanges.exchange(collective, group, rows)

@@ -18,6 +18,7 @@ class Site:
     last: Outcome | None = None  # of its last call
     traced: Outcome | None = None  # of its last call in a graph, or of a preview
     trained: Outcome = UNTRACED  # of its last call with the batch's statistics
+    group: str | None = None  # over which that call exchanged
 
     def __init__(self, layer: Any) -> None:
         self.layer = weakref.ref(layer)
@@ -48,4 +49,4 @@ def note_outcome(call: Call) -> None:
         if outcome.pattern or outcome.reason:
             site.traced = outcome
         if call.batch_statistics:
-            site.trained = outcome
+            site.trained, site.group = outcome, call.group

@@ -1,4 +1,4 @@
-#include "channel.cuh"
+#include "peers.cuh"
 #include "reduce.cuh"
 
 namespace trainops::batchnorm {
@@ -20,7 +20,7 @@ struct MergeSums {
 template <typename T, int V, Family kFamily, int kInputs, bool kMasked = false>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_gradient_sums_kernel(const Tiling t, const Layer layer, const GradientSumsData data,
-                                 Workspace workspace) {
+                                 Workspace workspace, const __grid_constant__ Peers peers) {
   using A = Wide<T>;
   constexpr bool kGated = kInputs > 2, kShortcut = kInputs > 3;
   constexpr bool kPrelu =
@@ -28,12 +28,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   struct Inputs {
     Fetched<T, V> x, dy, gate, shortcut_dy;
   };
-  __shared__ Affine<A> shared[kMostTileChannels];
+  __shared__ ByChannel<Affine<A>> shared;
   Walk<V, false> walk(t);
   const Shape<kFamily, A> shape(layer.activation);
   Affine<A> affine[V];
   std::conditional_t<kPrelu || kMasked, Partial<A>, Pair<A>> sums[V] = {};
   double inverse_deviation, rounding;
+  const unsigned epoch = next_epoch(peers, walk.own_channel());
   walk.template run<(loads_in_flight<kFamily, V>() + 1 - kPrelu) / kInputs>(
       [&](int64_t at) {
         Inputs inputs{fetch<T, V>(data.x, at), fetch<T, V>(data.dy, past(data.gaps, at))};
@@ -78,11 +79,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       });
   reduce<MergeSums>(walk, sums, workspace, [&](int64_t channel, Partial<A> total) {
     const double centered = total.second - rounding * total.first;
-    write_entry(data.sums, t.channels, channel,
-                {kMasked ? double(total.weight) : double(data.count), total.first, centered});
     write(data.dweight, channel, centered * inverse_deviation);
     write(data.dbias, channel, total.first);
     if constexpr (kPrelu) write(data.dslopes, channel, total.weight);
+    const Entry entry{kMasked ? double(total.weight) : double(data.count), total.first, centered};
+    write_entry(data.sums, t.channels, channel,
+                exchange_alone(peers, Statistic::kSums, t.channels, channel, epoch, entry));
   });
 }
 
@@ -102,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   struct Inputs {
     Fetched<T, V> x, dy;
   };
-  __shared__ GradientTerms<A> shared[kMostTileChannels];
+  __shared__ ByChannel<GradientTerms<A>> shared;
   sign(data.receipt);
   Walk<V, true> walk(t);
   const Shape<kFamily, A> shape(layer.activation);
@@ -146,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 }  // namespace
 
 void collect_gradient_sums(const Problem& problem, const Layer& layer, const GradientSumsData& data,
-                           Workspace workspace) {
+                           Workspace workspace, const Peers& peers) {
   const Tiling t = plan(problem, kReduction);
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);
@@ -154,7 +156,7 @@ void collect_gradient_sums(const Problem& problem, const Layer& layer, const Gra
     with_family(layer.activation, [&](auto family) {
       const auto kernel = t.mask ? collect_gradient_sums_kernel<T, V, Family::kLinear, 2, true>
                                  : gradient_sums_kernel_for<T, V, decltype(family)::value>(data);
-      kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, workspace);
+      kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, workspace, peers);
     });
   });
 }

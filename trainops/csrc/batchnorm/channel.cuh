@@ -5,14 +5,37 @@
 
 namespace trainops::batchnorm {
 
-__device__ inline double read(PerChannel values, int64_t channel, double if_absent) {
-  if (!values.data) return if_absent;
-  switch (values.dtype) {
-    case Dtype::kHalf: return widen(static_cast<__half*>(values.data)[channel]);
-    case Dtype::kBFloat16: return widen(static_cast<__nv_bfloat16*>(values.data)[channel]);
-    case Dtype::kFloat: return static_cast<float*>(values.data)[channel];
-    default: return static_cast<double*>(values.data)[channel];
+// A value on its way. A thread stalls only where it converts one, so several loads can overlap.
+class Loaded {
+ public:
+  __device__ Loaded(PerChannel values, int64_t channel)
+      : dtype_(values.dtype), is_present_(values.data) {
+    if (!is_present_) return;
+    if (dtype_ == Dtype::kFloat) {
+      low_ = static_cast<const unsigned*>(values.data)[channel];
+    } else if (dtype_ == Dtype::kDouble) {
+      const uint2 words = static_cast<const uint2*>(values.data)[channel];
+      low_ = words.x, high_ = words.y;
+    } else {
+      low_ = static_cast<const uint16_t*>(values.data)[channel];
+    }
   }
+
+  __device__ double or_else(double if_absent) const {
+    if (!is_present_) return if_absent;
+    if (dtype_ == Dtype::kDouble) return __hiloint2double(high_, low_);
+    if (dtype_ == Dtype::kHalf) return widen(__ushort_as_half(low_));
+    return __uint_as_float(dtype_ == Dtype::kFloat ? low_ : low_ << 16);
+  }
+
+ private:
+  unsigned low_ = 0, high_ = 0;
+  Dtype dtype_;
+  bool is_present_;
+};
+
+__device__ inline double read(PerChannel values, int64_t channel, double if_absent) {
+  return Loaded(values, channel).or_else(if_absent);
 }
 
 __device__ inline void write(PerChannel values, int64_t channel, double value) {
@@ -71,11 +94,23 @@ struct Normaliser {
   }
 
   __device__ Normaliser(Entry moments, const Layer& layer, int64_t channel)
-      : Normaliser(moments, read(layer.weight, channel, 1), read(layer.bias, channel, 0),
-                   layer.eps) {
-    affine.slope = A(read(layer.slopes, channel, 0));
+      : Normaliser(moments, {layer.weight, channel}, {layer.bias, channel}, {layer.slopes, channel},
+                   layer.eps) {}
+
+ private:
+  __device__ Normaliser(Entry moments, Loaded weight, Loaded bias, Loaded slope, double eps)
+      : Normaliser(moments, weight.or_else(1), bias.or_else(0), eps) {
+    affine.slope = A(slope.or_else(0));
   }
 };
+
+// Of another layer whose output is added, or else the identity.
+template <typename A>
+__device__ Affine<A> affine_of(const Residual& residual, int64_t channels, int64_t channel) {
+  if (!residual.moments) return {0, 1, 0};
+  const Entry moments = read_entry(residual.moments, channels, channel);
+  return Normaliser<A>(moments, residual.layer, channel).affine;
+}
 
 // dx = g * scale + (x - center) * per_deviation + constant
 template <typename A>
@@ -89,13 +124,18 @@ struct GradientTerms {
 };
 
 template <typename A>
+__device__ GradientTerms<A> gradient_terms(const Normaliser<A>& n, Entry sums) {
+  const double factor = -n.scale / fmax(sums.count, 1.0);
+  const double per_deviation = factor * sums.second * n.inverse_deviation * n.inverse_deviation;
+  return {n.affine, A(per_deviation), A(fma(-per_deviation, n.rounding, factor * sums.first))};
+}
+
+template <typename A>
 __device__ GradientTerms<A> gradient_terms(const Layer& layer, const InputGradientData& data,
                                            int64_t channels, int64_t channel) {
   const Entry sums = data.sums ? read_entry(data.sums, channels, channel) : Entry{};
-  const Normaliser<A> n(read_entry(data.moments, channels, channel), layer, channel);
-  const double factor = -n.scale / fmax(sums.count, 1.0);
-  const double per_deviation = factor * sums.second * n.inverse_deviation * n.inverse_deviation;
-  return {n.affine, A(per_deviation), A(factor * sums.first - per_deviation * n.rounding)};
+  return gradient_terms(Normaliser<A>(read_entry(data.moments, channels, channel), layer, channel),
+                        sums);
 }
 
 // An activation's numbers as the kernels use them.

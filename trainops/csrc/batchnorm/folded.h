@@ -20,7 +20,7 @@ class Folded : public Launcher {
   Folded(const Tensor& x, int64_t outputs, const Tensor& kept = {});
   const Tensor& kept() const { return kept_; }
 
-  // A row for each rank, of which this rank's is filled.
+  // Rows for `share_moments`.
   Tensor collect_moments(const Tensor& weight, const Tensor& bias, const Exchange* exchange);
   // (y, the mask if backward needs one). A residual needs a linear activation.
   std::tuple<Tensor, Tensor> transform(const Addend& addend, const Tensor& moments,

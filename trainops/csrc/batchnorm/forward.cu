@@ -4,13 +4,6 @@
 namespace trainops::batchnorm {
 namespace {
 
-template <typename A>
-__device__ Affine<A> affine_of(const Residual& residual, const Tiling& t, int64_t channel) {
-  if (!residual.moments) return {0, 1, 0};
-  const Entry moments = read_entry(residual.moments, t.channels, channel);
-  return Normaliser<A>(moments, residual.layer, channel).affine;
-}
-
 template <typename T, int V, Family kFamily, bool kResidual, bool kMasked = false>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     transform_kernel(const Tiling t, const Layer layer, const TransformData data) {
@@ -19,7 +12,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Fetched<T, V> x, residual;
   };
   constexpr bool kOtherLayer = kResidual && kFamily == Family::kLinear;
-  __shared__ Affine<A> shared[1 + kOtherLayer][kMostTileChannels];
+  __shared__ ByChannel<Affine<A>> shared[1 + kOtherLayer];
   sign(data.receipt);
   Walk<V, true> walk(t);
   const int64_t own = walk.own_channel();
@@ -38,7 +31,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
                         ? merge_ranks(data.rows, 0, data.ranks, t.channels, own)
                         : Entry{1, read(data.running.mean, own, 0), read(data.running.var, own, 1)};
           shared[0][threadIdx.x] = Normaliser<A>(moments, layer, own).affine;
-          if constexpr (kOtherLayer) shared[1][threadIdx.x] = affine_of<A>(data.residual, t, own);
+          if constexpr (kOtherLayer) {
+            shared[1][threadIdx.x] = affine_of<A>(data.residual, t.channels, own);
+          }
         }
         __syncthreads();
         walk.for_lanes([&](int lane, int channel) {

@@ -37,6 +37,8 @@ struct Collected {
   Tensor g;         // the gradient at the activation's input, if the stage had to store it
   Tensor dy;        // or else the gradient itself, in a layout that the kernels take
   Tensor products;  // of a folded layer
+  bool is_shared = false;  // the sums are those of all ranks
+  Tensor dx;               // if one kernel ran the whole pass
 };
 
 inline Dtype dtype_of(const Tensor& tensor) {
@@ -100,46 +102,60 @@ inline Tensor matching(const Tensor& other, const Tensor& x, const char* name) {
   return same ? other : allocate_like(x).copy_(other);
 }
 
-// Set while trainops/replay records a graph or computes one again. It then takes the exchanges.
-inline thread_local bool hands_over = false;
+// What trainops/replay does on this thread. It is told of each exchange. It keeps NCCL's out of the
+// graph that it records, and takes the place of all when it computes a call again.
+enum class Replay { kNone, kRecording, kRepeating };
+inline thread_local Replay replay = Replay::kNone;
 
 // Work on one device's current stream, for a layer of `channels`.
 class Launcher {
  public:
-  // Gathers `rows`, of which this rank's is filled, merges them, and updates the buffers.
+  // The moments of all ranks, from `rows` with this rank's filled in. Updates the buffers.
   Tensor share_moments(const Tensor& rows, const Buffers& buffers, Exchange* exchange);
-  // Sums `sums` over the ranks. Then `launch(receipt)` must sign the receipt, if there is one.
+  // Sums over the ranks, unless that is done. Then `launch(receipt)` must sign the receipt, if there
+  // is one.
   template <typename Launch>
-  void share_sums(const Tensor& sums, Exchange* exchange, Launch launch) {
-    collective(sums, exchange, false);
+  void share_sums(Collected& collected, Exchange* exchange, Launch launch) {
+    if (!collected.is_shared) collected.sums = collective(collected.sums, exchange, Statistic::kSums);
     with_receipt(exchange, launch);
   }
   void sign(int* receipt) const;
-  // An exchange that was handed over, between two replayed graphs.
-  static void exchange_alone(const Tensor& rows, int64_t handle, int64_t channels, bool gathers);
+  // The row of all ranks, from this rank's.
+  static Tensor share(const Tensor& row, int64_t handle, bool are_sums);
+  // NCCL's collective that was handed over, between two replayed graphs.
+  static void exchange_alone(const Tensor& rows, int64_t handle, int64_t channels, bool are_sums);
 
  protected:
   Launcher(const Tensor& x, int64_t channels);
 
   int64_t row_length() const { return 1 + 2 * channels_; }
-  // A row for each rank. Whatever merges them next checks the exchange's label.
+  // NCCL gathers a row for each rank. Whatever merges them next checks the exchange's label.
+  static bool gathers(const Exchange* exchange) { return exchange && !exchange->mailbox; }
   Tensor allocate_rows(const Exchange* exchange, const Tensor& x) {
-    if (exchange) label_ = exchange->label;
-    return allocate({exchange ? exchange->size : 1, row_length()}, at::kDouble, x);
+    if (gathers(exchange)) label_ = exchange->label;
+    return allocate({gathers(exchange) ? exchange->size : 1, row_length()}, at::kDouble, x);
   }
   double* own_row(const Tensor& rows, const Exchange* exchange) const {
-    return doubles(rows) + (exchange ? exchange->rank : 0) * row_length();
+    return doubles(rows) + (gathers(exchange) ? exchange->rank : 0) * row_length();
   }
   // `batches_before` must outlive the launch.
   Running running_of(const Buffers& buffers, const Tensor& x, Tensor& batches_before) const;
   Residual residual_of(const Addend& addend, const Tensor& values) const;
 
-  // An all-gather of `rows`, or their sum over the ranks.
-  void collective(const Tensor& rows, Exchange* exchange, bool gathers);
+  // Whether a kernel can make the exchange itself, or none is needed.
+  static bool can_be_inside(const Exchange* exchange) {
+    return !exchange || (exchange->mailbox ? replay != Replay::kRepeating : exchange->size == 1);
+  }
+  // For that kernel, whose row of all ranks will be `total`.
+  Peers peers_for(Exchange* exchange, const Tensor& total, Statistic statistic) const;
+  // Between two kernels. NCCL gathers moments into `rows`, and mailboxes give them merged.
+  Tensor collective(const Tensor& rows, Exchange* exchange, Statistic statistic,
+                    const Running& running = {});
   // A collective in the user's own CUDA graph gets no receipt.
   template <typename Launch>
   void with_receipt(Exchange* exchange, Launch launch) {
-    int* receipt = exchange && !capturing_ && !hands_over ? exchange->blank_receipt() : nullptr;
+    const bool is_watched = !capturing_ && replay == Replay::kNone && !can_be_inside(exchange);
+    int* receipt = is_watched ? exchange->blank_receipt() : nullptr;
     launch(receipt);
     if (receipt) exchange->await(receipt);
   }

@@ -7,7 +7,8 @@
 
 namespace trainops::batchnorm {
 
-// The moments of parts [begin, end) together, summed in that order.
+// The moments of parts [begin, end) together, summed in that order. Each rounding is spelled out,
+// since ranks merge in different kernels and must get the same bits.
 template <typename Part>
 __device__ Entry merge_in_order(int begin, int end, Part part) {
   if (end - begin == 1) return part(begin);
@@ -16,14 +17,14 @@ __device__ Entry merge_in_order(int begin, int end, Part part) {
   for (int i = begin; i < end; ++i) {
     const Entry entry = part(i);
     total.count += entry.count;
-    total.first += entry.count * entry.first;
+    total.first = fma(entry.count, entry.first, total.first);
   }
   total.first /= fmax(total.count, 1.0);
 #pragma unroll 8
   for (int i = begin; i < end; ++i) {
     const Entry entry = part(i);
     const double delta = entry.first - total.first;
-    total.second += entry.second + entry.count * delta * delta;
+    total.second += fma(entry.count * delta, delta, entry.second);
   }
   return total;
 }
@@ -51,14 +52,17 @@ __device__ inline void update_running(const Running& running, int64_t channel, E
   // Only the GPU knows the global count, and asking it would stall the host.
   assert(moments.count != 1 &&
          "SyncBN needs more than 1 value per channel over all ranks: use a larger batch or eval()");
-  if (moments.count < 2) return;
-  if (channel == 0 && running.batches) ++*running.batches;
+  if (!(moments.count >= 2)) return;
+  const Loaded old_mean(running.mean, channel), old_var(running.var, channel);
+  if (channel == 0 && running.batches) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(running.batches), 1);  // waits for no load
+  }
   if (!running.mean.data || !isfinite(moments.first) || !isfinite(moments.second)) return;
   const double step =
       running.batches_before ? 1.0 / (*running.batches_before + 1) : running.momentum;
-  const double mean = read(running.mean, channel, 0), var = read(running.var, channel, 0);
-  write(running.mean, channel, (1 - step) * mean + step * moments.first);
-  write(running.var, channel, (1 - step) * var + step * moments.second / (moments.count - 1));
+  const double unbiased = moments.second / (moments.count - 1);
+  write(running.mean, channel, fma(step, moments.first, (1 - step) * old_mean.or_else(0)));
+  write(running.var, channel, fma(step, unbiased, (1 - step) * old_var.or_else(0)));
 }
 
 }  // namespace trainops::batchnorm

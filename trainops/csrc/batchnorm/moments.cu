@@ -1,4 +1,4 @@
-#include "merge.cuh"
+#include "peers.cuh"
 #include "reduce.cuh"
 
 namespace trainops::batchnorm {
@@ -19,13 +19,15 @@ struct MergeMoments {
 template <typename T, int V, Family kFamily>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_moments_kernel(const Tiling t, const Activation activation, const T* x,
-                           Workspace workspace, double tag, double* moments) {
+                           Workspace workspace, const __grid_constant__ Peers peers, double tag,
+                           double* moments) {
   using A = Wide<T>;
   Walk<V, false> walk(t);
   // A thread sums deviations from its own first value, and means are merged as offsets from the
   // channel's first value. So the size of the mean never enters an fp32 sum.
-  __shared__ A origins[kMostTileChannels];
+  __shared__ ByChannel<A> origins;
   const int64_t own = walk.own_channel();
+  const unsigned epoch = next_epoch(peers, own);
   const Shape<kFamily, A> shape(activation);
   A origin = own >= 0 && t.count > 0 ? widen(x[own * t.inner]) : 0;
   with_curve<kFamily>(activation.curve, [&](auto curve) { origin = shape.input(curve, origin); });
@@ -54,8 +56,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     lanes[lane] = {pivot[lane] - origins[channel] + mean, m2 < 0 ? 0 : m2};
   });
   reduce<MergeMoments>(walk, lanes, workspace, [&](int64_t channel, Partial<A> total) {
+    const Entry entry{t.count + tag, double(origin) + total.first, total.second};
     write_entry(moments, t.channels, channel,
-                {t.count + tag, double(origin) + total.first, total.second});
+                exchange_alone(peers, Statistic::kMoments, t.channels, channel, epoch, entry));
   });
 }
 
@@ -77,11 +80,13 @@ __device__ int64_t first_real(const Tiling& t) {
 template <typename T, int V>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     collect_masked_moments_kernel(const Tiling t, const Activation, const T* x, Workspace workspace,
-                                  double tag, double* moments) {
+                                  const __grid_constant__ Peers peers, double tag,
+                                  double* moments) {
   using A = Wide<T>;
   Walk<V, false> walk(t);
-  __shared__ A origins[kMostTileChannels];
+  __shared__ ByChannel<A> origins;
   const int64_t own = walk.own_channel(), first = first_real(t);
+  const unsigned epoch = next_epoch(peers, own);
   const int64_t place = first / t.inner * t.pitch + own * t.inner + first % t.inner;
   const A origin = own >= 0 && first < t.count ? widen(x[place]) : 0;
   A pivot[V] = {}, sum[V] = {}, squares[V] = {}, count[V] = {};
@@ -108,8 +113,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     lanes[lane] = {pivot[lane] - origins[channel] + mean, m2 < 0 ? 0 : m2, count[lane]};
   });
   reduce<MergeMoments>(walk, lanes, workspace, [&](int64_t channel, Partial<A> total) {
+    const Entry entry{total.weight + tag, double(origin) + total.first, total.second};
     write_entry(moments, t.channels, channel,
-                {total.weight + tag, double(origin) + total.first, total.second});
+                exchange_alone(peers, Statistic::kMoments, t.channels, channel, epoch, entry));
   });
 }
 
@@ -133,10 +139,36 @@ __global__ void __launch_bounds__(kMergeChannels* kMergeRuns)
   }
 }
 
+// A thread that takes several channels finds them all in one place of the mailbox.
+__global__ void __launch_bounds__(kThreads)
+    exchange_kernel(const __grid_constant__ Peers peers, Statistic statistic, const double* own,
+                    int64_t channels, const Running running, double* total) {
+  for (int64_t channel = blockIdx.x * kThreads + threadIdx.x; channel < channels;
+       channel += kMailboxChannels) {
+    const unsigned epoch = next_epoch(peers, channel);
+    const Entry entry = exchange(peers, statistic, channels, channel, epoch,
+                                 read_entry(own, channels, channel), true);
+    write_entry(total, channels, channel, entry);
+    if (statistic == Statistic::kMoments) update_running(running, channel, entry);
+    end_exchange(peers, channel, epoch);
+  }
+}
+
 }  // namespace
 
+void exchange_row(const Peers& peers, Statistic statistic, const double* own, int64_t channels,
+                  const Running& running, double* total, cudaStream_t stream) {
+  static_assert(kMailboxChannels / kThreads <= kMostWaiters);
+  const unsigned blocks = divide_up(std::min<int64_t>(channels, kMailboxChannels), kThreads);
+  exchange_kernel<<<blocks, kThreads, 0, stream>>>(peers, statistic, own, channels, running, total);
+}
+
+bool reduction_can_exchange(const Problem& problem) {
+  return problem.channels <= kMailboxChannels && plan(problem, kReduction).tiles <= kMostWaiters;
+}
+
 void collect_moments(const Problem& problem, const Activation& activation, const void* x,
-                     Workspace workspace, double tag, double* moments) {
+                     Workspace workspace, const Peers& peers, double tag, double* moments) {
   const Tiling t = plan(problem, kReduction);
   dispatch(problem.dtype, t.width, [&](auto element, auto width) {
     using T = decltype(element);
@@ -145,7 +177,7 @@ void collect_moments(const Problem& problem, const Activation& activation, const
                         : activation.comes_first ? collect_moments_kernel<T, V, Family::kFirst>
                                                  : collect_moments_kernel<T, V, Family::kLinear>;
     kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, activation, static_cast<const T*>(x),
-                                                      workspace, tag, moments);
+                                                      workspace, peers, tag, moments);
   });
 }
 

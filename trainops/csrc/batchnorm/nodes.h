@@ -128,7 +128,7 @@ struct SyncBNStatisticsBackward : Node {
 
   variable_list gradients(const Tensor& dmoments, bool needs_dx) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    const Pass own = std::move(pass());
+    Pass own = std::move(pass());
     pass_.reset();
     if (is_plain) {
       if (!dmoments.defined() && own.plain_share.empty() && skips_unused())
@@ -137,15 +137,15 @@ struct SyncBNStatisticsBackward : Node {
     }
     if (!own.share && skips_unused()) return variable_list(kOutputs);
     TORCH_CHECK(own.share, name(), " runs only after SyncBNBackward.");
-    const Share& share = *own.share;
-    const Collected& total = share.collected;
+    Share& share = *own.share;
+    Collected& total = share.collected;
 
     variable_list outputs(kOutputs);
     outputs[kWeight] = total.dweight, outputs[kBias] = total.dbias;
     // Every rank exchanges, since another may need dx.
     if (kept.defined()) {
       Folded folded(own.x, channels(), kept);
-      folded.share_sums(total.sums, exchange, [&](int* receipt) {
+      folded.share_sums(total, exchange, [&](int* receipt) {
         const auto gradients =
             folded.gradients(total, moments, share.settings, own.convolution_weight,
                              own.convolution_bias, needs_dx, receipt);
@@ -160,7 +160,7 @@ struct SyncBNStatisticsBackward : Node {
       return outputs;
     }
     Stages kernels = stages(own, share);
-    kernels.share_sums(total.sums, exchange, [&](int* receipt) {
+    kernels.share_sums(total, exchange, [&](int* receipt) {
       if (!needs_dx) return kernels.sign(receipt);
       const Tensor sums = batch_statistics ? total.sums : Tensor();
       outputs[kX] = kernels.input_gradient(total, moments, sums, share.settings, receipt);
@@ -235,14 +235,19 @@ struct SyncBNBackward : Node {
     if (skips_unused() && std::none_of(grads.begin(), grads.end(), is_given)) {
       return variable_list(num_outputs());
     }
-    if (!inner) return apply_to(static_cast<Statistics&>(*next_edge(kStatistics).function), grads);
+    if (!inner) {
+      return apply_to(static_cast<Statistics&>(*next_edge(kStatistics).function), grads, {});
+    }
     if (at::GradMode::is_enabled()) release_inner_after_this_pass();
-    variable_list outputs = apply_to(*inner, grads);
-    const Tensor dmoments = std::move(outputs[kStatistics]);
     const auto* tasks = torch::autograd::get_current_graph_task_exec_info();
-    if (!tasks || tasks->empty() || task_should_compute_output({{kX, kBias + 1}})) {
+    const bool runs_inner = !tasks || tasks->empty() || task_should_compute_output({{kX, kBias + 1}});
+    const Onward onward{runs_inner && inner->batch_statistics, task_should_compute_output(kX),
+                        inner->exchange};
+    variable_list outputs = apply_to(*inner, grads, onward);
+    const Tensor dmoments = std::move(outputs[kStatistics]);
+    if (runs_inner) {
       reroute_to_shortcut(next_edge(kX).function.get());
-      variable_list found = inner->gradients(dmoments, task_should_compute_output(kX));
+      variable_list found = inner->gradients(dmoments, onward.needs_dx);
       std::move(found.begin(), found.begin() + Statistics::kBias + 1, outputs.begin() + kX);
     }
     return outputs;
@@ -269,7 +274,7 @@ struct SyncBNBackward : Node {
     });
   }
 
-  variable_list apply_to(Statistics& layer, variable_list& grads) {
+  variable_list apply_to(Statistics& layer, variable_list& grads, const Onward& onward) {
     auto& pass = layer.pass();
     for (Tensor& gradient : grads) {
       if (gradient.defined() && gradient._is_zerotensor()) gradient.reset();  // it has no memory
@@ -290,7 +295,7 @@ struct SyncBNBackward : Node {
       if (shortcut_dy.defined()) dy = dy.add(shortcut_dy);
       return apply_plainly(layer, share, own_gate);
     }
-    share.collected = collect(layer, share, dy, shortcut_dy, own_gate);
+    share.collected = collect(layer, share, dy, shortcut_dy, own_gate, onward);
     const Tensor g = share.collected.g.defined() ? share.collected.g : dy;
     dy.reset();
 
@@ -302,14 +307,15 @@ struct SyncBNBackward : Node {
   }
 
   Collected collect(Statistics& layer, const Share& share, const Tensor& dy,
-                    const Tensor& shortcut_dy, const Tensor& own_gate) const {
+                    const Tensor& shortcut_dy, const Tensor& own_gate,
+                    const Onward& onward = {}) const {
     const Tensor& x = layer.pass().x;
     return layer.kept.defined() ? Folded(x, layer.channels(), layer.kept)
                                       .collect_gradient_sums(dy, shortcut_dy, own_gate,
                                                              layer.moments, share.settings)
                                 : layer.stages(layer.pass(), share)
                                       .collect_gradient_sums(dy, shortcut_dy, own_gate,
-                                                             layer.moments, share.settings);
+                                                             layer.moments, share.settings, onward);
   }
 
   variable_list apply_plainly(Statistics& layer, const Share& share, Tensor residual) {

@@ -249,15 +249,16 @@ std::vector<Tensor> backward(const Tensor& dy, const Tensor& x, const Optional& 
     Folded folded(x, convolution_weight->size(0), kept[0]);
     c = folded.collect_gradient_sums(dy, {}, kept.size() > 1 ? kept[1] : Tensor(), moments,
                                      settings);
-    folded.share_sums(c.sums, exchange, [&](int* receipt) {
+    folded.share_sums(c, exchange, [&](int* receipt) {
       gradients = folded.gradients(c, moments, settings, *convolution_weight,
                                    unwrap(convolution_bias), true, receipt);
     });
     if (kept.size() == 1) c.g.reset();
   } else {
     Stages stages(x, pool_of(window), window ? Winners{kept[0], kept[1]} : Winners{});
-    c = stages.collect_gradient_sums(dy, {}, unwrap(gate), moments, settings);
-    stages.share_sums(c.sums, exchange, [&](int* receipt) {
+    c = stages.collect_gradient_sums(dy, {}, unwrap(gate), moments, settings,
+                                     {batch_statistics, true, exchange});
+    stages.share_sums(c, exchange, [&](int* receipt) {
       const Tensor sums = batch_statistics ? c.sums : Tensor();
       gradients.dx = stages.input_gradient(c, moments, sums, settings, receipt);
     });
@@ -295,14 +296,6 @@ Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Optional& mask
 }  // namespace
 
 TORCH_LIBRARY(_trainops_batchnorm, m) {
-  m.def("open_exchange", &Exchange::open);
-  m.def("label_exchange", [](int64_t handle, double tag, const std::string& mismatch) {
-    return Exchange::with_label(handle, tag, mismatch.c_str());
-  });
-  m.def("close_exchange", [](int64_t handle) { Exchange::from_handle(handle)->close(); });
-  m.def("waited", [](int64_t handle) { return Exchange::from_handle(handle)->waited(); });
-  m.def("exchange", &Launcher::exchange_alone);
-  m.def("hand_over", [](bool is_on) { hands_over = is_on; });
   m.def("skip_unused", [](int64_t pass) { pass_with_unused = int(pass); });
   m.def("sync_bn", &sync_bn);
   m.def("begin", &begin);

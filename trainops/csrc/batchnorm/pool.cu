@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Places places[2][2];
     int offsets[2][2];  // -1 outside the image
   };
-  __shared__ GradientTerms<A> shared[kMostTileChannels];
+  __shared__ ByChannel<GradientTerms<A>> shared;
   sign(data.receipt);
   Walk<V, true> walk(t);
   const Shape<Family::kLinear, A> shape(layer.activation);

@@ -12,6 +12,7 @@
 #include <cstdint>
 
 #include "../dtype.h"
+#include "peers.h"
 
 namespace trainops::batchnorm {
 
@@ -25,13 +26,6 @@ struct Problem {
   // (outer, inner), and false at padding; may be null. It needs a linear activation, and no
   // residual or pool.
   const bool* mask = nullptr;
-};
-
-// Tells a layer from others: see batchnorm/paths/_labels.py. A rank's count carries the tag as its
-// fraction. `mismatch` is the text of the assertion, in memory that the GPU can read.
-struct Label {
-  double tag = 0;
-  const char* mismatch = nullptr;
 };
 
 // One value a channel, in any floating type. May be absent.
@@ -73,8 +67,13 @@ struct Workspace {
   void* partials;
 };
 
+// A reduction that is given peers leaves the row of all ranks, and otherwise this rank's.
+bool reduction_can_exchange(const Problem& problem);
 void collect_moments(const Problem& problem, const Activation& activation, const void* x,
-                     Workspace workspace, double tag, double* moments);
+                     Workspace workspace, const Peers& peers, double tag, double* moments);
+// For a row that its reduction has not exchanged. Moments also go into `running`.
+void exchange_row(const Peers& peers, Statistic statistic, const double* own, int64_t channels,
+                  const Running& running, double* total, cudaStream_t stream);
 
 // Beyond this many ranks, merging in a kernel of its own beats merging in every block of transform.
 constexpr int kMostRanksMergedInline = 16;
@@ -148,7 +147,7 @@ struct GradientSumsData {
   PerChannel dweight, dbias, dslopes;
 };
 void collect_gradient_sums(const Problem& problem, const Layer& layer, const GradientSumsData& data,
-                           Workspace workspace);
+                           Workspace workspace, const Peers& peers);
 
 struct InputGradientData {
   const void* dy;
@@ -164,5 +163,17 @@ void input_gradient(const Problem& problem, const Layer& layer, const InputGradi
 void pooled_input_gradient(const Problem& problem, const Layer& layer,
                            const InputGradientData& data, const Windows& windows,
                            const uint8_t* places);
+
+// Both stages of a pass in one kernel: see cluster.cuh. Without y or dx it runs only the first. That
+// serves every tensor that fits, so that no result depends on the way of the exchange.
+inline bool runs_in_cluster(const Activation& activation) {
+  return !activation.comes_first && activation.curve != Curve::kPrelu;
+}
+bool forward_fits_cluster(const Problem& problem, const Activation& activation);
+void forward_in_cluster(const Problem& problem, const Layer& layer, const TransformData& data,
+                        const Peers& peers, double tag);
+bool backward_fits_cluster(const Problem& problem, const Activation& activation);
+void backward_in_cluster(const Problem& problem, const Layer& layer, const GradientSumsData& data,
+                         const Peers& peers, void* dx);
 
 }  // namespace trainops::batchnorm

@@ -18,6 +18,12 @@ bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+void tell_replay(const Tensor& rows, const Exchange& exchange, Statistic statistic, bool is_inside) {
+  torch::jit::Stack stack{rows, exchange.handle, statistic == Statistic::kSums, is_inside};
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_trainops_passes::hand_over", "");
+  op.callBoxed(stack);
+}
+
 }  // namespace
 
 Launcher::Launcher(const Tensor& x, int64_t channels)
@@ -52,10 +58,12 @@ Residual Launcher::residual_of(const Addend& addend, const Tensor& values) const
   return {values.data_ptr(), doubles(addend.moments), layer_of(addend.settings, values, channels_)};
 }
 
-Tensor Launcher::share_moments(const Tensor& rows, const Buffers& buffers, Exchange* exchange) {
-  Tensor batches_before, moments = allocate({row_length()}, at::kDouble, rows);
-  const Running running = running_of(buffers, rows, batches_before);
-  collective(rows, exchange, true);
+Tensor Launcher::share_moments(const Tensor& own, const Buffers& buffers, Exchange* exchange) {
+  Tensor batches_before;
+  const Running running = running_of(buffers, own, batches_before);
+  const Tensor rows = collective(own, exchange, Statistic::kMoments, running);
+  if (!rows.is_same(own)) return rows;  // the mailboxes' kernel has done all
+  Tensor moments = allocate({row_length()}, at::kDouble, rows);
   with_receipt(exchange, [&](int* receipt) {
     merge_moments(doubles(rows), rows.size(0), channels_, running, label_, doubles(moments),
                   receipt, stream_);
@@ -64,22 +72,56 @@ Tensor Launcher::share_moments(const Tensor& rows, const Buffers& buffers, Excha
   return moments;
 }
 
-void Launcher::collective(const Tensor& rows, Exchange* exchange, bool gathers) {
-  if (!exchange) return;
-  if (!hands_over) {
-    return gathers ? exchange->all_gather(doubles(rows), row_length(), stream_)
-                   : exchange->all_reduce(doubles(rows), row_length(), stream_);
+Peers Launcher::peers_for(Exchange* exchange, const Tensor& total, Statistic statistic) const {
+  if (exchange) exchange->check_alive();
+  if (!exchange || !exchange->mailbox) return {};
+  if (replay == Replay::kRecording) {
+    tell_replay(total, *exchange, statistic, true);  // it takes the mailbox before each replay
+  } else {
+    exchange->mailbox->take(stream_);
   }
-  if (exchange->size == 1) return;
-  torch::jit::Stack stack{rows, exchange->handle, channels_, gathers};
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_trainops_passes::hand_over", "");
-  op.callBoxed(stack);
+  return exchange->peers();
 }
 
-void Launcher::exchange_alone(const Tensor& rows, int64_t handle, int64_t channels, bool gathers) {
+Tensor Launcher::collective(const Tensor& rows, Exchange* exchange, Statistic statistic,
+                            const Running& running) {
+  if (can_be_inside(exchange)) {
+    if (!exchange || !exchange->mailbox) return peers_for(exchange, rows, statistic), rows;
+    Tensor total = allocate({row_length()}, at::kDouble, rows);
+    exchange_row(peers_for(exchange, total, statistic), statistic, doubles(rows), channels_, running,
+                 doubles(total), stream_);
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    return total;
+  }
+  if (replay != Replay::kNone) {
+    tell_replay(rows, *exchange, statistic, false);
+  } else if (statistic == Statistic::kMoments) {
+    exchange->all_gather(doubles(rows), row_length(), stream_);
+  } else {
+    exchange->all_reduce(doubles(rows), row_length(), stream_);
+  }
+  return rows;
+}
+
+Tensor Launcher::share(const Tensor& row, int64_t handle, bool are_sums) {
+  Launcher launcher(row, row.numel() / 2);
+  Exchange* const exchange = Exchange::from_handle(handle);
+  TORCH_CHECK(row.is_contiguous());
+  if (are_sums) {
+    Collected collected{gathers(exchange) ? row.clone() : row};
+    launcher.share_sums(collected, exchange, [&](int* receipt) { launcher.sign(receipt); });
+    return collected.sums;
+  }
+  if (!gathers(exchange)) return launcher.share_moments(row.view({1, -1}), {}, exchange);
+  const Tensor rows = launcher.allocate_rows(exchange, row);
+  rows[exchange->rank].copy_(row);
+  return launcher.share_moments(rows, {}, exchange);
+}
+
+void Launcher::exchange_alone(const Tensor& rows, int64_t handle, int64_t channels, bool are_sums) {
   Launcher launcher(rows, channels);
   Exchange* const exchange = Exchange::from_handle(handle);
-  launcher.collective(rows, exchange, gathers);
+  launcher.collective(rows, exchange, Statistic(are_sums));
   launcher.with_receipt(exchange, [&](int* receipt) { launcher.sign(receipt); });
 }
 
@@ -173,7 +215,7 @@ Workspace Stages::workspace() {
   const std::lock_guard<std::mutex> lock(mutex);
   OfStream& own = streams[{x_.get_device(), stream_}];
   // So do the graphs that we record on one stream.
-  if (!capturing_ || hands_over) {
+  if (!capturing_ || replay != Replay::kNone) {
     if (!own.eager) {
       own.eager =
           with_zero_tickets(kTicketBytes + kBytes, capturing_ ? cudaStreamPerThread : stream_);
@@ -192,10 +234,21 @@ Workspace Stages::workspace() {
 
 Tensor Stages::collect_moments(const Activation& activation, const Exchange* exchange) {
   Tensor rows = allocate_rows(exchange, x_);
-  batchnorm::collect_moments(problem_of(x_), activation, x_.data_ptr(), workspace(), label_.tag,
-                             own_row(rows, exchange));
-  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  reduce_moments(activation, {}, own_row(rows, exchange));
   return rows;
+}
+
+void Stages::reduce_moments(const Activation& activation, const Peers& peers, double* row) {
+  const Problem problem = problem_of(x_);
+  if (forward_fits_cluster(problem, activation)) {
+    TransformData data{x_.data_ptr()};
+    data.moments = row;
+    forward_in_cluster(problem, {}, data, peers, label_.tag);
+  } else {
+    batchnorm::collect_moments(problem, activation, x_.data_ptr(), workspace(), peers, label_.tag,
+                               row);
+  }
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
 std::tuple<Tensor, Tensor> Stages::transform(const Addend& addend, Tensor rows,
@@ -239,7 +292,7 @@ std::pair<Tensor, Gaps> Stages::readable(const Tensor& dy) const {
 
 Collected Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_shortcut_dy,
                                         const Tensor& any_gate, const Tensor& moments,
-                                        const Settings& settings) {
+                                        const Settings& settings, const Onward& onward) {
   const auto [dy, gaps] = readable(any_dy);
   const Tensor gate = matching(any_gate, x_, "residual");
   const Tensor shortcut_dy = matching(any_shortcut_dy, x_, "gradient");
@@ -247,21 +300,29 @@ Collected Stages::collect_gradient_sums(const Tensor& any_dy, const Tensor& any_
   Collected c{allocate({row_length()}, at::kDouble, x_), allocate_like(settings.weight),
               allocate_like(settings.bias), allocate_like(settings.slopes),
               gate.defined() ? allocate_like(x_) : Tensor(), gate.defined() ? Tensor() : dy};
-  batchnorm::collect_gradient_sums(
-      problem_of(source(), {pointer(dy), pointer(shortcut_dy), pointer(gate)}), layer,
-      {dy.data_ptr(),
-       gaps,
-       source().data_ptr(),
-       doubles(moments),
-       pointer(gate),
-       pointer(c.g),
-       pointer(shortcut_dy),
-       x_.numel() / channels_,
-       doubles(c.sums),
-       {pointer(c.dweight), layer.weight.dtype},
-       {pointer(c.dbias), layer.bias.dtype},
-       {pointer(c.dslopes), layer.slopes.dtype}},
-      workspace());
+  const Problem problem = problem_of(source(), {pointer(dy), pointer(shortcut_dy), pointer(gate)});
+  const GradientSumsData data{dy.data_ptr(),
+                              gaps,
+                              source().data_ptr(),
+                              doubles(moments),
+                              pointer(gate),
+                              pointer(c.g),
+                              pointer(shortcut_dy),
+                              x_.numel() / channels_,
+                              doubles(c.sums),
+                              {pointer(c.dweight), layer.weight.dtype},
+                              {pointer(c.dbias), layer.bias.dtype},
+                              {pointer(c.dslopes), layer.slopes.dtype}};
+  const bool fits = backward_fits_cluster(problem, settings.activation);
+  c.is_shared = onward.exchanges && can_be_inside(onward.exchange) &&
+                (fits || reduction_can_exchange(problem));
+  const Peers peers = c.is_shared ? peers_for(onward.exchange, c.sums, Statistic::kSums) : Peers{};
+  if (fits) {
+    if (c.is_shared && onward.needs_dx && !pool_.size) c.dx = allocate_like(x_);
+    backward_in_cluster(problem, layer, data, peers, pointer(c.dx));
+  } else {
+    batchnorm::collect_gradient_sums(problem, layer, data, workspace(), peers);
+  }
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return c;
 }
@@ -284,12 +345,38 @@ Tensor Stages::input_gradient(const Tensor& any_dy, const Tensor& moments, const
   return dx;
 }
 
+std::tuple<Tensor, Tensor> Stages::forward_at_once(const Addend& addend, const Settings& settings,
+                                                   const Buffers& buffers, Exchange* exchange) {
+  const Tensor residual = matching(addend.values, x_, "residual");
+  Tensor batches_before, y = allocate_like(x_), moments = allocate({row_length()}, at::kDouble, x_);
+  const Layer layer = layer_of(settings, x_, channels_);
+  const TransformData data{x_.data_ptr(), residual_of(addend, residual),
+                           nullptr,       0,
+                           running_of(buffers, x_, batches_before),
+                           y.data_ptr(),  doubles(moments)};
+  forward_in_cluster(problem_of(x_), layer, data,
+                     peers_for(exchange, moments, Statistic::kMoments), 0);
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return {std::move(y), std::move(moments)};
+}
+
 std::tuple<Tensor, Tensor> Stages::forward(const Addend& addend, const Settings& settings,
                                            const Buffers& buffers, bool batch_statistics,
                                            Exchange* exchange) {
   if (!batch_statistics) return transform(addend, {}, settings, buffers);
-  const Tensor rows = collect_moments(settings.activation, exchange);
-  collective(rows, exchange, true);
+  const Activation& activation = settings.activation;
+  const Problem problem = problem_of(x_, {pointer(addend.values)});
+  const bool fits = forward_fits_cluster(problem, activation);
+  Tensor rows;
+  if (can_be_inside(exchange) && (fits || reduction_can_exchange(problem_of(x_)))) {
+    if (fits && runs_in_cluster(activation) && !pool_.size) {
+      return forward_at_once(addend, settings, buffers, exchange);
+    }
+    rows = allocate({row_length()}, at::kDouble, x_);
+    reduce_moments(activation, peers_for(exchange, rows, Statistic::kMoments), doubles(rows));
+  } else {
+    rows = collective(collect_moments(activation, exchange), exchange, Statistic::kMoments);
+  }
   std::tuple<Tensor, Tensor> result;
   with_receipt(exchange, [&](int* receipt) {
     result = transform(addend, rows, settings, buffers, receipt);
@@ -299,6 +386,7 @@ std::tuple<Tensor, Tensor> Stages::forward(const Addend& addend, const Settings&
 
 Tensor Stages::input_gradient(const Collected& collected, const Tensor& moments, const Tensor& sums,
                               const Settings& settings, int* receipt) {
+  if (collected.dx.defined()) return collected.dx;
   if (!collected.g.defined()) return input_gradient(collected.dy, moments, sums, settings, receipt);
   return input_gradient(collected.g, moments, sums, {settings.weight, {}, settings.eps}, receipt);
 }

@@ -18,6 +18,12 @@ struct Winners {
   Tensor values, places;
 };
 
+// What follows at once on a gradient's sums, so that their kernel may do it too.
+struct Onward {
+  bool exchanges = false, needs_dx = false;
+  Exchange* exchange = nullptr;
+};
+
 // An input with gaps or overlaps is copied, and so is any other tensor whose layout differs from
 // the input's, but for a gradient that is a slice of channels.
 class Stages : public Launcher {
@@ -28,7 +34,7 @@ class Stages : public Launcher {
   Stages(const Tensor& x, const Tensor& mask);
   const Winners& winners() const { return winners_; }
 
-  // A row for each rank, of which this rank's is filled.
+  // Rows for `share_moments`.
   Tensor collect_moments(const Activation& activation, const Exchange* exchange);
   // (y, moments). Without `rows`, normalises with the buffers and leaves them as they are.
   std::tuple<Tensor, Tensor> transform(const Addend& addend, Tensor rows, const Settings& settings,
@@ -40,13 +46,17 @@ class Stages : public Launcher {
 
   // Stores g if there is a gate. `shortcut_dy` is added to dy, and needs a gate.
   Collected collect_gradient_sums(const Tensor& dy, const Tensor& shortcut_dy, const Tensor& gate,
-                                  const Tensor& moments, const Settings& settings);
+                                  const Tensor& moments, const Settings& settings,
+                                  const Onward& onward = {});
   Tensor input_gradient(const Tensor& dy, const Tensor& moments, const Tensor& sums,
                         const Settings& settings, int* receipt = nullptr);
   // From g where that was stored.
   Tensor input_gradient(const Collected& collected, const Tensor& moments, const Tensor& sums, const Settings& settings, int* receipt);
 
  private:
+  void reduce_moments(const Activation& activation, const Peers& peers, double* row);
+  std::tuple<Tensor, Tensor> forward_at_once(const Addend& addend, const Settings& settings,
+                                             const Buffers& buffers, Exchange* exchange);
   // The values of x that reach y.
   const Tensor& source() const { return pool_.size ? winners_.values : x_; }
   std::pair<Tensor, Gaps> readable(const Tensor& dy) const;
