@@ -4,7 +4,7 @@ import functools
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from ..runtime import _extension
 from ..runtime import _torch_private as private
 
 Action = Callable[[], Any]
+_SMALL_BYTES = 64 << 20
+_HIGH, _LOW = -2, 0  # the priorities of a graph's main path, and of what runs aside
 
 
 class Lane:
@@ -32,6 +34,10 @@ class Lane:
     def vacate(self) -> None:
         self.user = _nobody
 
+    def is_small(self) -> bool:
+        """Whether its memory is not worth recording again for."""
+        return False
+
     def release(self) -> None:
         """Gives the memory back."""
         self.recordings.clear()
@@ -48,6 +54,17 @@ class Lane:
     def cut(self) -> Action | None:
         """What replays the graph so far, unless it is empty."""
         raise NotImplementedError
+
+    def as_backward(self, record: Action) -> None:
+        """Calls `record` right after a cut, on the thread that would run an eager backward."""
+        record()
+
+    def aside(self, *inputs: Tensor) -> AbstractContextManager[Any]:
+        """What is recorded inside may run beside what follows, until `rejoin` or a cut."""
+        return nullcontext()
+
+    def rejoin(self) -> None:
+        pass
 
     def borrowed(self, tensor: Tensor) -> Tensor:
         """The same memory, without keeping it from the next recording."""
@@ -68,13 +85,22 @@ class CudaLane(Lane):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.generator = torch.cuda.default_generators[device.index]
-        self._stream = torch.cuda.ExternalStream(_ops().create_stream(device.index), device)
+        self._stream, self._side = (
+            torch.cuda.ExternalStream(_ops().create_stream(device.index, priority), device)
+            for priority in (_HIGH, _LOW)
+        )
+        self._read_aside: tuple[Tensor, ...] = ()  # whose memory must not be reused before `rejoin`
         self._pool = torch.cuda.graph_pool_handle()
         self._first: torch.cuda.CUDAGraph | None = None  # a pool lives as long as its graphs
+        self._bytes = 0
         self._open: torch.cuda.CUDAGraph | None = None
         self._spent: list[torch.cuda.CUDAGraph] = []  # none may be destroyed during a capture
 
+    def is_small(self) -> bool:
+        return self._bytes < _SMALL_BYTES
+
     def release(self) -> None:
+        self._bytes = 0
         if self._first is not None:
             torch.cuda.synchronize(self.device)  # the allocator would wait only for our stream
             super().release()
@@ -106,12 +132,43 @@ class CudaLane(Lane):
             _set_waits("error")
             stack.callback(self._close)
             self._begin()
+            before = torch.cuda.memory_reserved(self.device)
             yield
+            self._bytes += torch.cuda.memory_reserved(self.device) - before
 
     def cut(self) -> Action | None:
         graph = self._end()
         self._begin()
         return None if graph is None else graph.replay
+
+    def as_backward(self, record: Action) -> None:
+        """cuDNN keeps its plans for each thread, and cannot time new ones inside a graph."""
+
+        def there(_: Tensor) -> None:
+            try:  # a capture must end on the thread that began it
+                self._begin()
+                record()
+            finally:
+                self._close()
+
+        self._end()
+        with torch.enable_grad():
+            end = (start := torch.empty(0, device=self.device, requires_grad=True)).view(0)
+        end.register_hook(there)
+        torch.autograd.grad(end, start, start.detach())
+
+    @contextmanager
+    def aside(self, *inputs: Tensor) -> Iterator[None]:
+        self.rejoin()  # more at once would take more memory, and were no faster
+        self._side.wait_stream(self._stream)
+        self._read_aside = inputs
+        with torch.cuda.stream(self._side):
+            yield
+
+    def rejoin(self) -> None:
+        read, self._read_aside = self._read_aside, ()
+        if read:
+            self._stream.wait_stream(self._side)
 
     def _begin(self) -> None:
         graph = torch.cuda.CUDAGraph()
@@ -123,6 +180,8 @@ class CudaLane(Lane):
 
     def _end(self) -> torch.cuda.CUDAGraph | None:
         assert self._open is not None
+        with suppress(RuntimeError):  # of a capture that has failed, which its end reports
+            self.rejoin()
         with warnings.catch_warnings(record=True, action="always") as said:
             self._open.capture_end()
         graph, self._open = self._open, None

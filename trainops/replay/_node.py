@@ -50,7 +50,7 @@ class Call:
             self.buckets = _gradients.buckets_of_running_ddp()
             self.sources = list(map(self.inputs.__getitem__, recording.differentiable))
             self.lane.user = weakref.ref(self)
-            outputs = _replay(self, *self.sources)
+            outputs = private.bare_apply(_Replayed)(self, *self.sources)
             self.visits: set[tuple[int, int]] | None = None
             if has_ranks():
                 self.visits = set()
@@ -212,9 +212,6 @@ class _Replayed(torch.autograd.Function):
         if not call.inputs:
             ctx.call = None
         return None, *found
-
-
-_replay = private.bare_apply(_Replayed)
 
 
 class _Visited(torch.autograd.Function):

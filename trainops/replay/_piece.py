@@ -229,7 +229,7 @@ class Piece:
     def _record(self, lane: Lane, kind: Kind, inputs: Sequence[Any]) -> Recording:
         """Smaller tensors fit into the memory of larger ones, so the largest kind comes first."""
         own = [each for piece, each in lane.recordings if piece is self]
-        if own and kind.size() > max(each.size() for each in own):
+        if own and not lane.is_small() and kind.size() > max(each.size() for each in own):
             lane.release()
             own = []
         alike = [each for each in self._kinds if each[1:] == kind[1:] and not own]
@@ -238,7 +238,7 @@ class Piece:
             for place, value in zip(self._given, each.given, strict=True):
                 template[place] = value
             self._credit -= 1
-            arguments = self.subgraph.function, template, self._written, self._demand
+            arguments = self.subgraph, template, self._written, self._demand
             lane.recordings[self, each] = Recording(lane, *arguments)
             self._recordings += 1
         if len(own) >= self._owner.max_graphs:
@@ -252,7 +252,7 @@ class Piece:
     def _make_room(self) -> None:
         """For an eager call."""
         for lane in self._free_lanes():
-            if any(piece is self for piece, _ in lane.recordings):
+            if not lane.is_small() and any(piece is self for piece, _ in lane.recordings):
                 lane.release()
 
     def count_recordings(self) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""One kind of call of a piece, forward and backward, as CUDA graphs with the exchanges between."""
+"""One kind of call of a piece, forward and backward, as CUDA graphs with collectives between."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -11,8 +11,11 @@ from torch.distributed import ProcessGroup
 
 from ..batchnorm.paths._replayed import handing_over
 from ..runtime import _torch_private as private
+from ..runtime._convolutions import convolving_with
 from ._lanes import Action, Lane
+from ._split import Subgraph
 from ._trial import VIEWS, has_views, new_tensors, storage
+from ._weights import Weights
 
 
 class Layout(NamedTuple):
@@ -45,12 +48,12 @@ class Recording:
     def __init__(
         self,
         lane: Lane,
-        function: Callable[..., Sequence[Any]],
+        subgraph: Subgraph,
         inputs: Sequence[Any],
         written: Collection[int],
         demand: Demand,
     ) -> None:
-        self.function, self.demand = function, demand
+        self.function, self._weights, self.demand = subgraph.function, subgraph.weights, demand
         self.forward: list[Action] = []
         self.backward: list[Action] = []
         self.groups: list[ProcessGroup] = []
@@ -95,6 +98,9 @@ class Recording:
         for place, leaf, is_leaf in zip(self.differentiable, leaves, was_leaf, strict=True):
             inputs[place] = leaf if is_leaf else leaf.view_as(leaf)  # autocast caches a leaf's cast
         owners = {storage(x): place for place, x in tensors.items()}
+        overwritten = {storage(tensors[place]) for place in written}
+        weights = [inputs[place] for place in sorted(self._weights)]
+        weights = [x for x in weights if x.is_leaf and storage(x) not in overwritten]
         kept: list[Tensor] = []
         saved: set[int] = set()
 
@@ -104,7 +110,8 @@ class Recording:
             return tensor.detach()
 
         with (
-            handing_over(functools.partial(self._hand_over, lane, self.forward, kept)),
+            self._taking_exchanges(lane, self.forward, kept),
+            convolving_with(Weights(lane, weights)),
             torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
         ):
             results = self.function(*inputs)
@@ -125,7 +132,7 @@ class Recording:
         self.received = list(map(lane.borrowed, kept))
         del results
         if any(self.has_gradient):
-            self._record_backward(lane, outputs, leaves, was_leaf)
+            lane.as_backward(lambda: self._record_backward(lane, outputs, leaves, was_leaf))
 
     def _record_backward(
         self, lane: Lane, outputs: list[Tensor], leaves: list[Tensor], was_leaf: list[bool]
@@ -138,13 +145,14 @@ class Recording:
         outputs.clear()  # so that backward can reuse their memory
         self.upstream = dict(zip(used, map(lane.borrowed, upstream), strict=True))
         with (
-            handing_over(functools.partial(self._hand_over, lane, self.backward, [])),
+            self._taking_exchanges(lane, self.backward, []),
             torch.autograd.set_multithreading_enabled(False),  # a capture belongs to its thread
             torch.autocast(lane.device.type, enabled=False),
         ):
             found = torch.autograd.grad(
                 edges, [leaves[i] for i in needed], upstream, allow_unused=True
             )
+        lane.rejoin()
         gradients = {
             i: _like(leaves[i], gradient) if was_leaf[i] else gradient
             for i, gradient in zip(needed, found, strict=True)
@@ -153,21 +161,28 @@ class Recording:
         self.backward += filter(None, [lane.cut()])
         self.gradients = {i: lane.borrowed(gradient) for i, gradient in gradients.items()}
 
-    def _hand_over(
-        self,
-        lane: Lane,
-        actions: list[Action],
-        kept: list[Tensor],
-        collective: Callable[..., Any],
-        group: ProcessGroup,
-        tensors: tuple[Tensor, ...],
-    ) -> None:
-        actions += filter(None, [lane.cut()])
-        actions.append(functools.partial(collective, *map(lane.borrowed, tensors), group=group))
-        if group.size() > 1 and group not in self.groups:
-            self.groups.append(group)
-        if actions is self.forward and self.differentiable:
-            kept.append(tensors[0].clone())
+    def _taking_exchanges(self, lane: Lane, actions: list[Action], kept: list[Tensor]) -> Any:
+        """`kept` gets what each receives, if the call may have to be computed again."""
+        keeps, taken = actions is self.forward and self.differentiable, set[ProcessGroup]()
+
+        def note(group: ProcessGroup) -> None:
+            if group.size() > 1 and group not in self.groups:
+                self.groups.append(group)
+
+        def between(collective: Callable[..., Any], group: ProcessGroup, tensors: Any) -> None:
+            actions.extend(filter(None, [lane.cut()]))
+            actions.append(functools.partial(collective, *map(lane.borrowed, tensors), group=group))
+            note(group)
+            kept.extend([tensors[0].clone()] if keeps else [])
+
+        def inside(take_mailbox: Action, group: ProcessGroup, tensors: Any) -> None:
+            if group not in taken:
+                taken.add(group)
+                actions.insert(0, take_mailbox)
+            note(group)
+            kept.extend(tensors if keeps else [])
+
+        return handing_over(between, inside)
 
 
 def _like(leaf: Tensor, gradient: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from torch import Tensor, fx, nn
 from ..batchnorm.fusion._backend import runner
 from ..batchnorm.fusion.rules._graph import PRODUCERS, line_of, uses_of, value_of
 from ..runtime import _dynamo_private as dynamo
+from ..runtime._convolutions import CONVOLUTIONS, convolve
 from ._obstacles import device_of, obstacle
+from ._weights import weights_among
 
 FEWEST_OPS = 4  # a replay costs the host about as much as three
 _BUCKET_BYTES = 25 << 20  # DDP's default
@@ -28,6 +30,7 @@ class Subgraph(NamedTuple):
     line: str = ""  # where it begins
     visible: frozenset[int] = frozenset()  # the outputs that the user's code gets
     has_quiet_hooks: bool = False  # those on its parameters are ours, and make no exchange
+    weights: frozenset[int] = frozenset()  # the inputs that one convolution alone uses
 
 
 def split(
@@ -51,7 +54,8 @@ def split(
         visible = frozenset(i for i, node in enumerate(outputs) if output in node.users)
         line = next(filter(None, map(line_of, nodes)), "")
         function, fixed = _extract(nodes, inputs, outputs), fixed_among(inputs)
-        run = make(Subgraph(function, count_ops(nodes), cause, fixed, line, visible))
+        subgraph = Subgraph(function, count_ops(nodes), cause, fixed, line, visible)
+        run = make(subgraph._replace(weights=weights_among(inputs)))
         dead = [places[x] for x in inputs if max(x.users) <= nodes[-1]]
         calls.append((run, [places[x] for x in inputs], dead))
         places |= {node: len(places) + i for i, node in enumerate(outputs)}
@@ -135,7 +139,9 @@ def _extract(nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node] = own = graph.node_copy(node, copies.__getitem__)
+        if own.target in CONVOLUTIONS and not own.kwargs:
+            own.target = convolve
     graph.output(tuple(copies[node] for node in outputs))
     module = fx.GraphModule(nn.Module(), graph)
     return runner(module, module.forward)

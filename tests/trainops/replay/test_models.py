@@ -164,6 +164,21 @@ def test_ten_shapes_share_their_memory():
     assert peak(True) < 2 * peak(False)  # ten pools would take ten times as much
 
 
+@pytest.mark.gpu
+def test_with_cudnns_benchmark_mode():
+    """It times its kernels in the eager calls, and keeps the results for each thread."""
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.ConvTranspose2d(8, 8, 3)
+    model, plain = with_reference(nn.Sequential(*layers, nn.Conv2d(8, 8, 3, groups=2)), "cuda")
+    trainops.capture_module(trainops.convert_sync_batchnorm(model, fuse=True), strict=True)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        for side in [9] * 4 + [11, 13] * 4:
+            x = torch.randn(4, 3, side, side, device="cuda", dtype=torch.float64)
+            for each in model, plain:  # ours first, so that the other leaves it no plan
+                each.zero_grad(), each(x).sin().sum().backward()
+            torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+    assert model.forward.stats.replays >= 6
+
+
 @pytest.mark.parametrize("kind", ["RetinaNet", "FasterRCNN"])
 def test_a_whole_detector(device, kind):
     body = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])

@@ -193,6 +193,7 @@ def check(seed, device):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:trainops runs", "ignore:.*no batch norm")
-def test_random_loops(device):
-    replays = [check(seed, device) for seed in range(len(ACTIONS))]
+@pytest.mark.parametrize("part", range(4))
+def test_random_loops(device, part):
+    replays = [check(seed, device) for seed in range(part, len(ACTIONS), 4)]
     assert sum(replays) > 4 * len(replays)

@@ -8,10 +8,10 @@ namespace {
 
 // torch hands out 32 streams in turn, and ties cuBLAS's workspace to the stream. Graphs that came
 // to share one could free each other's.
-int64_t create_stream(int64_t device) {
+int64_t create_stream(int64_t device, int64_t priority) {
   const c10::cuda::CUDAGuard guard(device);
   cudaStream_t stream;
-  C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  C10_CUDA_CHECK(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority));
   return reinterpret_cast<int64_t>(stream);
 }
 

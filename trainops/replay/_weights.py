@@ -1,0 +1,90 @@
+"""Takes the work on convolutions' weights off a recording's main path.
+
+One launch casts all weights for autocast. A weight's gradient is needed only at the end of
+backward, so it runs aside, and fills the GPU while small kernels or an exchange leave it idle.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..batchnorm.stages._fold import Convolution
+from ..runtime import _torch_private as private
+from ..runtime._convolutions import CONVOLUTIONS
+from ._lanes import Lane
+
+_MOST_BYTES_ASIDE = 32 << 20  # larger ones fill the GPU, and would only be kept longer
+
+
+def weights_among(inputs: Sequence[fx.Node]) -> frozenset[int]:
+    """Those that one convolution alone uses, so that nothing else touches their gradient."""
+
+    def is_weight(node: fx.Node, user: fx.Node) -> bool:
+        place = 0 if user.target is Convolution else 1 if user.target in CONVOLUTIONS else None
+        return [i for i, x in enumerate(user.args) if x is node] == [place]
+
+    alone = {i: [*node.users] for i, node in enumerate(inputs) if len(node.users) == 1}
+    return frozenset(i for i, (user,) in alone.items() if is_weight(inputs[i], user))
+
+
+class Weights:
+    """Runs the convolutions of one recording."""
+
+    def __init__(self, lane: Lane, weights: Sequence[Tensor]) -> None:
+        self._lane, self._known = lane, {id(weight): weight.detach() for weight in weights}
+        wide = [weight for weight in weights if weight.dtype == torch.float32]
+        if wide and (dtype := _autocast_dtype(wide[0])) is not None:
+            casts = [torch.empty_like(weight, dtype=dtype) for weight in wide]
+            private.foreach_copy_(casts, [weight.detach() for weight in wide])
+            self._known |= zip(map(id, wide), casts, strict=True)
+
+    def __call__(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        x, weight, bias, *sizes, groups = *args, *(None, 1, 0, 1, 1)[len(args) - 2 :]
+        values, dtype = self._known.pop(id(weight), None), _autocast_dtype(weight) or weight.dtype
+        tensors = [each for each in (x, weight, bias) if each is not None]
+        is_plain = values is not None and values.dtype == dtype and dtype.is_floating_point
+        is_plain &= all((_autocast_dtype(each) or each.dtype) == dtype for each in tensors)
+        if not is_plain or x.dim() != weight.dim() or isinstance(sizes[1], str):
+            return function(*args)
+        sides = x.dim() - 2
+        sizes = [[size] * sides if isinstance(size, int) else list(size) for size in sizes]
+        options = *sizes, False, [0] * sides, groups
+        bias = None if bias is None else bias.to(dtype)
+        return _Convolve.apply(x.to(dtype), weight, bias, values, options, self._lane)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    is_cast = x.is_floating_point() and x.dtype != torch.float64
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if is_cast and torch.is_autocast_enabled(kind) else None
+
+
+class _Convolve(torch.autograd.Function):
+    """`values` are those of the weight, in the dtype of x."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, values: Tensor, options: Any, lane: Lane
+    ) -> Tensor:
+        ctx.save_for_backward(x, values)
+        ctx.options, ctx.lane, ctx.dtype = options, lane, weight.dtype
+        return torch.convolution(x, values, bias, *options)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, values), needs = ctx.saved_tensors, ctx.needs_input_grad
+
+        def gradients(*mask: bool) -> Any:
+            arguments = dy, x, values, values.shape[:1], *ctx.options, mask
+            return torch.ops.aten.convolution_backward(*arguments) if any(mask) else (None,) * 3
+
+        if not needs[1] or max(x.nbytes, dy.nbytes) > _MOST_BYTES_ASIDE:
+            dx, dweight, dbias = gradients(*needs[:3])
+        else:
+            with ctx.lane.aside(dy, x, values):
+                dweight = gradients(False, True, False)[1].to(ctx.dtype)
+            dx, _, dbias = gradients(needs[0], False, needs[2])
+        found = zip((dx, dweight, dbias), needs, strict=False)
+        return *(each if is_needed else None for each, is_needed in found), None, None, None
