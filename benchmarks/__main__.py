@@ -1,6 +1,6 @@
 """Runs the benchmarks, then writes their results, the page of figures and the README's chart.
 
-python -m benchmarks [NAME ...]
+python -m benchmarks [--jobs N] [NAME ...]
 torchrun --nproc-per-node 8 -m benchmarks --output my-results [NAME ...]
 """
 
@@ -9,6 +9,7 @@ import multiprocessing
 import os
 from pathlib import Path
 
+from .jobs import VARIABLE
 from .results import NAMES, measure, write_page
 
 
@@ -19,7 +20,13 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs")
     parser.add_argument("--page-only", action="store_true", help="use the stored results")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="rows to prepare at once, if the GPU has the memory"
+    )
     arguments = parser.parse_args()
+    if arguments.jobs < 1 or (arguments.jobs > 1 and "RANK" in os.environ):
+        parser.error("--jobs must be 1 or more, and under torchrun 1.")
+    os.environ[VARIABLE] = str(arguments.jobs)
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(
             f"no benchmark is called {', '.join(unknown)}. Choose from {', '.join(NAMES)}."

@@ -1,8 +1,8 @@
 """Captured real steps: what the kernels give once the host is out of the way."""
 
+import functools
 import gc
 import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +10,14 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from .measure import wall_times
+from .jobs import alone, side_by_side
+from .measure import nccl_group, paced_gpu_time, wall_times
 from .table import Table
 from .workloads import RESNETS, Workload, training
 
 VARIANTS = {
-    "trainops": ("trainops", "step", None),
-    "BatchNorm2d": ("BatchNorm2d", "step", None),
-    "BatchNorm2d, compiled": ("BatchNorm2d", "step", "default"),
-    "trainops, compiled": ("trainops", "step", "default"),
+    "trainops": ("trainops", "step"),
+    "BatchNorm2d": ("BatchNorm2d", "step"),
 }
 
 
@@ -53,7 +52,7 @@ def workloads() -> list[Workload]:
         "MobileNetV3-Large": models.mobilenet_v3_large,
     }
     found = [*RESNETS[::-1], *(Workload(name, make, 128) for name, make in makers.items())]
-    found.append(Workload("DenseNet-121", models.densenet121, 64))
+    found.append(Workload("DenseNet-121", models.densenet121, 32))
     if importlib.util.find_spec("ultralytics"):
         found.append(Workload("YOLO11n at 640x640", _yolo, 32, 640, make_loss=_yolo_loss))
     return found
@@ -72,33 +71,32 @@ def peaks_mib(workload: Workload) -> dict[str, float]:
 
 
 def measure(workload: Workload) -> dict[str, Any]:
+    peaks = peaks_mib(workload)
+    torch.cuda.empty_cache()
     steps = {name: training(workload, *options) for name, options in VARIANTS.items()}
-    seconds = wall_times(steps, rounds=3, repeats=10)
+    with alone():
+        seconds = wall_times(steps, rounds=3, repeats=10)
+        own = paced_gpu_time(steps["trainops"], rounds=3)
     return {
         "step": str(workload),
         **{name: 1e3 * time for name, time in seconds.items()},
         "speed-up on BatchNorm2d": seconds["BatchNorm2d"] / seconds["trainops"],
-        **peaks_mib(workload),
+        "trainops' GPU time": 1e3 * own,
+        **peaks,
     }
 
 
-def table(rows: list[dict[str, Any]]) -> Table:
-    return Table(
-        "Captured steps: wall time, milliseconds, and peak MiB",
-        "The steps of `models`, all under capture_step. Compiled is torch.compile(model) inside "
-        "it. Memory is the most that an eager step allocates, with weights and optimiser.",
-        rows,
-    )
-
-
 def run() -> list[Table]:
-    rows = []
-    for workload in workloads():
-        torch.compiler.reset()
-        gc.collect()
-        rows.append(measure(workload))
-        print(rows[-1], file=sys.stderr)  # the whole run takes many minutes
-    return [table(rows)]
+    nccl_group()
+    return [
+        Table(
+            "Captured steps: wall time, milliseconds, and peak MiB",
+            "The steps of `models`, all under capture_step. YOLO has Ultralytics' own loss, which "
+            "waits for the GPU. Memory is the most that an eager step allocates, with weights and "
+            "optimiser.",
+            side_by_side([functools.partial(measure, workload) for workload in workloads()]),
+        )
+    ]
 
 
 if __name__ == "__main__":

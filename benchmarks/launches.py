@@ -1,4 +1,4 @@
-"""What the host pays to launch SyncBN's exchanges, which a group of one does not show."""
+"""What the host pays to launch SyncBN's exchanges through NCCL. Peer memory needs no launch."""
 
 import os
 import statistics
@@ -28,7 +28,7 @@ def _host_seconds(model: nn.Module, x: torch.Tensor) -> float:
 
 def _rank(rank: int, store: str, results: Any) -> None:
     # NCCL lets two ranks share a GPU only if they seem to be on different hosts.
-    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", TRAINOPS_EXCHANGE="nccl")
     dist.init_process_group("nccl", f"file://{store}", world_size=2, rank=rank)
     groups = {"one rank": dist.new_subgroups(1)[0], "two ranks": dist.group.WORLD}
     models = {
@@ -47,7 +47,7 @@ def run() -> list[Table]:
     table = Table(
         "Launching the exchanges: host time, milliseconds",
         f"The time to issue forward and backward of {LAYERS} layers, without waiting for the GPU. "
-        "In a group of one NCCL launches nothing for an in-place collective. The two ranks share a "
+        "A group of one launches no collective, and two ranks use NCCL. The two ranks share a "
         "GPU and talk through sockets. The difference comes on top of an eager ResNet-50 step that "
         "the host bounds.",
     )

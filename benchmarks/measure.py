@@ -73,6 +73,24 @@ def gpu_time(step: Step) -> float:
     return sum(seconds for seconds, _ in gpu_times(step).values())
 
 
+def paced_gpu_time(step: Step, rounds: int = 7, repeats: int = 2) -> float:
+    """Seconds from a step's first kernel to its last, with its launches queued behind a long wait.
+
+    Kernels of a captured step overlap, so their sum would be too much.
+    """
+    samples = []
+    for _ in range(rounds):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in "se")
+        torch.cuda._sleep(10**8)
+        start.record()
+        for _ in range(repeats):
+            step()
+        end.record()
+        end.synchronize()
+        samples.append(1e-3 * start.elapsed_time(end) / repeats)
+    return statistics.median(samples)
+
+
 def extra_bytes(step: Step) -> int:
     """The most memory that a step holds beyond what was allocated before it."""
     torch.cuda.reset_peak_memory_stats()

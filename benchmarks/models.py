@@ -1,16 +1,19 @@
 """Real training steps, captured and eager: wall time, and the GPU's own work."""
 
+import functools
 import gc
+from typing import Any
 
-from .measure import gpu_time, wall_times
+from .jobs import alone, side_by_side
+from .measure import nccl_group, paced_gpu_time, wall_times
 from .table import Table
-from .workloads import ARCFACE, DEEPLAB, METHOD, RESNETS, training
+from .workloads import ARCFACE, DEEPLAB, METHOD, RESNETS, Workload, training
 
 WORKLOADS = [*RESNETS, DEEPLAB, ARCFACE]
-OURS = "trainops, capture_step"
+OURS, PLAIN = "trainops, capture_step", "BatchNorm2d, capture_step"
 VARIANTS = {
     OURS: ("trainops", "step"),
-    "BatchNorm2d, capture_step": ("BatchNorm2d", "step"),
+    PLAIN: ("BatchNorm2d", "step"),
     "trainops, capture_module": ("trainops", "module"),
     "trainops, eager": ("trainops", None),
     "trainops, eager, fold=False": ("unfolded", None),
@@ -20,24 +23,31 @@ VARIANTS = {
 }
 
 
+def measure(workload: Workload) -> dict[str, Any]:
+    gc.collect()
+    steps = {name: training(workload, *options) for name, options in VARIANTS.items()}
+    with alone():
+        times = {k: 1e3 * v for k, v in wall_times(steps, rounds=3, repeats=10).items()}
+        own, plain = (1e3 * paced_gpu_time(steps[name]) for name in (OURS, PLAIN))
+    return {
+        "step": str(workload),
+        **times,
+        "GPU time": own,
+        "capture_step / GPU time": times[OURS] / own,
+        "BatchNorm2d's GPU time": plain,
+    }
+
+
 def run() -> list[Table]:
-    times = Table(
-        "A real step: wall time, milliseconds",
-        f'{METHOD} "GPU work" is the sum of the kernels and copies of trainops\' eager step. '
-        "The eager figures leave out the launches of the exchanges: see `launches`.",
-    )
-    eager = []
-    for workload in WORKLOADS:
-        steps = {name: training(workload, *options) for name, options in VARIANTS.items()}
-        seconds = wall_times(steps, rounds=3, repeats=10)
-        times.rows.append({"step": str(workload), **{k: 1e3 * v for k, v in seconds.items()}})
-        eager.append(steps["trainops, eager"])
-        del steps
-        gc.collect()
-    for row, step in zip(times.rows, eager, strict=True):
-        row["GPU work"] = work = 1e3 * gpu_time(step)
-        row["capture_step / GPU work"] = float(row[OURS] or 0) / work
-    return [times]
+    nccl_group()
+    return [
+        Table(
+            "A real step: wall time, milliseconds",
+            f'{METHOD} "GPU time" is that of the captured step when the host is ahead of the GPU. '
+            "A group of one makes no exchange: see `scale` and `launches`.",
+            side_by_side([functools.partial(measure, workload) for workload in WORKLOADS]),
+        )
+    ]
 
 
 if __name__ == "__main__":

@@ -66,11 +66,15 @@ it, and hosts differ by a factor of two. A faster CPU narrows the speed-up of a 
 def measure(name: str, folder: Path) -> None:
     import torch.distributed as dist
 
+    from .jobs import alone
+
     os.environ["TRAINOPS_BENCHMARK"] = name
     tables = importlib.import_module(f"{__package__}.{name}").run()
     if os.environ.get("RANK", "0") == "0":
         print(*tables, sep="\n", flush=True)
-        result = {"format": _FORMAT, "machine": _machine(), "tables": list(map(asdict, tables))}
+        with alone():
+            machine = _machine()
+        result = {"format": _FORMAT, "machine": machine, "tables": list(map(asdict, tables))}
         _write(folder / "results" / f"{name}.json", json.dumps(result, indent=1) + "\n")
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -98,6 +102,8 @@ def _machine() -> dict[str, str]:
     import torch
     import torch.distributed as dist
 
+    import trainops
+
     from .measure import copy_rate
 
     machine = {}
@@ -109,6 +115,7 @@ def _machine() -> dict[str, str]:
         machine["nccl"] = "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
     return machine | {
         "cpu": f"{os.cpu_count()} {platform.machine()} cores",
+        "trainops": f"trainops {trainops.__version__}",
         "torch": f"torch {torch.__version__}",
         **{
             name: f"{name} {importlib.metadata.version(package)}"

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from torchvision import models
 
 import trainops
 
+from .jobs import alone, side_by_side
 from .measure import nccl_group
 from .table import Table
 
@@ -35,24 +37,31 @@ _SIZES = {
     (375, 500): 4,
     (360, 640): 2,
 }
-WARM_UP, STEPS = 60, 60
+WARM_UP, WARM_UP_FOR_SIZES, STEPS = 22, 66, 40
+_SETTLING = 16  # steps, in which a loader's queue empties again after the wait for a turn
 DEVICE = "cuda"
 
 
-class Clock:
-    """Milliseconds a step, from one wait for the GPU after the warm-up and one at the end."""
+class Timed(Exception):
+    """Ends a loop, with its milliseconds a step."""
 
-    def __init__(self) -> None:
-        self.steps, self.times = 0, list[float]()
+
+class Clock:
+    """Waits for the GPU once after the warm-up, and once at the end."""
+
+    def __init__(self, warm_up: int) -> None:
+        self._steps, self._start, self._turn = -warm_up, 0.0, ExitStack()
 
     def tick(self, *_: Any) -> None:
-        self.steps += 1
-        if self.steps in (WARM_UP, WARM_UP + STEPS):
+        self._steps += 1
+        if self._steps == -_SETTLING:
+            self._turn.enter_context(alone())
+        if self._steps in (0, STEPS):
             torch.get_device_module(DEVICE).synchronize()
-            self.times.append(time.perf_counter())
-
-    def milliseconds(self) -> float:
-        return 1e3 * (self.times[1] - self.times[0]) / STEPS
+            start, self._start = self._start, time.perf_counter()
+        if self._steps == STEPS:
+            self._turn.close()
+            raise Timed(1e3 * (self._start - start) / STEPS)
 
 
 def _prepared(model: nn.Module, variant: str) -> nn.Module:
@@ -61,13 +70,13 @@ def _prepared(model: nn.Module, variant: str) -> nn.Module:
     return model if "eager" in variant else trainops.capture_module(model)
 
 
-def detector(name: str, variant: str) -> float:
+def detector(name: str, variant: str) -> None:
     core = models.get_model(name, weights_backbone=None)
     core.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model = DistributedDataParallel(_prepared(core, variant), gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, 0.9, fused=True)
-    draws, clock = random.Random(0), Clock()
-    while clock.steps < WARM_UP + STEPS:
+    draws, clock = random.Random(0), Clock(WARM_UP_FOR_SIZES)
+    while True:
         sizes = draws.choices(list(_SIZES), list(_SIZES.values()), k=2)
         images = [torch.rand(3, *size, device=DEVICE) for size in sizes]
         corners = [150 * torch.rand(draws.randint(1, 13), 4, device=DEVICE) for _ in sizes]
@@ -81,10 +90,9 @@ def detector(name: str, variant: str) -> float:
         torch.stack(list(losses.values())).sum().backward()
         optimizer.step()
         clock.tick()
-    return clock.milliseconds()
 
 
-def lightning(variant: str) -> float:
+def lightning(variant: str) -> None:
     import lightning.pytorch as pl
 
     from trainops.trainers.lightning import SyncBNPlugin
@@ -103,7 +111,7 @@ def lightning(variant: str) -> float:
         def configure_optimizers(self) -> Any:
             return torch.optim.SGD(self.parameters(), 1e-3, 0.9, fused=True)
 
-    clock, module, is_ours = Clock(), Classifier(), variant == "trainops"
+    clock, module, is_ours = Clock(WARM_UP), Classifier(), variant == "trainops"
     trainer = pl.Trainer(
         accelerator=DEVICE,
         devices=1,
@@ -116,23 +124,21 @@ def lightning(variant: str) -> float:
     images = torch.randn(16, 224, 224, 3, device=DEVICE).permute(0, 3, 1, 2)
     batch = images, torch.randint(1000, (16,), device=DEVICE)
     trainer.fit(module if is_ours else _prepared(module, variant), itertools.repeat(batch))  # type: ignore[arg-type]
-    return clock.milliseconds()
 
 
-def ultralytics(variant: str) -> float:
+def ultralytics(variant: str) -> None:
     from ultralytics import YOLO
 
     from trainops.trainers.ultralytics import attach
 
-    model, clock = YOLO("yolo11n.yaml"), Clock()
+    model, clock = YOLO("yolo11n.yaml"), Clock(WARM_UP)
     if "eager" not in variant:
         attach(model, skip=[] if variant == "trainops" else [nn.BatchNorm2d])
     model.add_callback("on_train_batch_end", clock.tick)
     with tempfile.TemporaryDirectory() as folder:
         data = _draw_boxes(Path(folder), 16 * (WARM_UP + STEPS))
-        options = {"batch": 16, "epochs": 1, "cache": True, "plots": False, "amp": "bf16"}
+        options = {"batch": 16, "cache": True, "plots": False, "amp": "bf16"}
         model.train(data=data, project=folder, device=DEVICE, **options)
-    return clock.milliseconds()
 
 
 def _draw_boxes(folder: Path, count: int) -> Path:
@@ -150,7 +156,7 @@ def _draw_boxes(folder: Path, count: int) -> Path:
     return data
 
 
-LOOPS: dict[str, Callable[[str], float]] = {
+LOOPS: dict[str, Callable[[str], None]] = {
     "RetinaNet v2, 2 pictures": functools.partial(detector, "retinanet_resnet50_fpn_v2"),
     "Faster R-CNN v2, 2 pictures": functools.partial(detector, "fasterrcnn_resnet50_fpn_v2"),
     "Lightning, ResNet-50, batch 16": lightning,
@@ -158,24 +164,33 @@ LOOPS: dict[str, Callable[[str], float]] = {
 }
 
 
+def measure(name: str, variant: str) -> tuple[str, str, float]:
+    nccl_group()
+    gc.collect()
+    torch.manual_seed(0)
+    try:
+        LOOPS[name](variant)
+    except Timed as end:
+        return name, variant, end.args[0]
+    raise RuntimeError(f"{name} ended before its last step.")
+
+
 def run(names: list[str] | None = None) -> list[Table]:
     nccl_group()
     table = Table(
         "Steps in other people's loops: wall time, milliseconds",
-        f"The mean of {STEPS} steps after {WARM_UP}, in bf16 and with each model's own loss. The "
-        "detectors draw six sizes of picture that are common in COCO. They and Lightning run under "
-        "DDP. Ultralytics runs in one process, with its own loader and augmentation.",
+        f"The mean of {STEPS} steps, in bf16 and with each model's own loss. torchvision's "
+        f"detectors draw six sizes of picture that are common in COCO, after {WARM_UP_FOR_SIZES} "
+        "steps of warm-up. They and Lightning run under DDP. Ultralytics runs in one process, with "
+        "its own loader and augmentation.",
     )
-    for name, loop in LOOPS.items():
-        if not names or any(name.lower().startswith(each) for each in names):
-            times = {}
-            for variant in VARIANTS:
-                gc.collect()
-                torch.manual_seed(0)
-                times[variant] = loop(variant)
-            ratio = times[VARIANTS[-1]] / times["trainops"]
-            table.rows.append({"step": name, **times, "speed-up on eager": ratio})
-            print(table.rows[-1], file=sys.stderr)
+    chosen = [name for name in LOOPS if not names or name.lower().startswith(tuple(names))]
+    jobs = [functools.partial(measure, name, variant) for name in chosen for variant in VARIANTS]
+    found = iter(side_by_side(jobs))
+    for name in chosen:
+        times = {variant: next(found)[-1] for variant in VARIANTS}
+        ratio = times[VARIANTS[-1]] / times["trainops"]
+        table.rows.append({"step": name, **times, "speed-up on eager": ratio})
     return [table]
 
 

@@ -103,7 +103,7 @@ def training(
         schedule.step()
         return loss
 
-    for _ in range(warm_up + 6 * len(sides)):
+    for _ in range(warm_up + 3 * len(sides)):
         advance()
     return advance
 

@@ -1,0 +1,63 @@
+"""Prepares a benchmark's rows side by side, since tracing and compiling take most of its time."""
+
+import fcntl
+import functools
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TypeVar
+
+import torch
+
+VARIABLE = "TRAINOPS_BENCHMARK_JOBS"
+Row = TypeVar("Row")
+
+
+def side_by_side(jobs: Sequence[Callable[[], Row]]) -> list[Row]:
+    """Each job times its steps inside `alone`."""
+    if _width() == 1:
+        return [_run(job) for job in jobs]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(_width(), context, max_tasks_per_child=1) as pool:
+        return list(pool.map(_run, jobs))
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, no other job on this machine runs, also of another benchmark."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    _lock(fcntl.LOCK_UN)
+    _lock(fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        _lock(fcntl.LOCK_UN)
+
+
+def _run(job: Callable[[], Row]) -> Row:
+    _lock(fcntl.LOCK_SH)
+    try:
+        print(f"\n{(row := job())}", file=sys.stderr, flush=True)  # the whole run takes minutes
+        return row
+    finally:
+        _lock(fcntl.LOCK_UN)
+
+
+def _width() -> int:
+    return int(os.environ.get(VARIABLE, 1))
+
+
+def _lock(operation: int) -> None:
+    if _width() > 1:
+        fcntl.flock(_lock_file(), operation)
+
+
+@functools.cache
+def _lock_file() -> IO[str]:
+    return Path(tempfile.gettempdir(), f"trainops-benchmarks-{os.getuid()}.lock").open("a")
