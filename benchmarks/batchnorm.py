@@ -1,6 +1,8 @@
 """Batch norm + ReLU, forward and backward, beside torch's layers and the memory floor."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from trainops import SyncBN
 
+from .jobs import alone, side_by_side
 from .measure import Step, copy_rate, gpu_times, nccl_group
 from .peers import AlwaysSyncBatchNorm
 from .table import Table
@@ -22,6 +25,7 @@ INPUTS = [
     ((128, 2048, 7, 7), torch.bfloat16, "NHWC"),
     ((128, 2048, 7, 7), torch.bfloat16, "NCHW"),
     ((2, 256, 64, 128), torch.bfloat16, "NHWC"),
+    ((16, 256, 14, 14), torch.bfloat16, "NHWC"),
     ((32, 3, 200, 200), torch.float32, "NCHW"),
 ]
 PASSES = 8  # forward reads x twice and writes y; backward reads x and dy twice and writes dx
@@ -52,31 +56,36 @@ def make_steps(
     }
 
 
+def measure(shape: tuple[int, ...], dtype: torch.dtype, layout: str) -> dict[str, Any]:
+    steps = make_steps(shape, dtype, layout, nccl_group())
+    for step in steps.values():
+        step()
+    with alone():
+        kernels, rate = {name: gpu_times(step) for name, step in steps.items()}, copy_rate()
+    times = {k: 1e6 * sum(time for time, _ in v.values()) for k, v in kernels.items()}
+    floor = 1e6 * PASSES * torch.Size(shape).numel() * dtype.itemsize / rate
+    launches = [sum(n for _, n in kernels[k].values()) for k in ("trainops", "torch sync")]
+    return {
+        "input": f"{'x'.join(map(str, shape))} {_SHORT[dtype]} {layout}",
+        "floor": floor,
+        **times,
+        "trainops / floor": times["trainops"] / floor,
+        "launches, trainops / torch sync": f"{launches[0]:.0f} / {launches[1]:.0f}",
+    }
+
+
 def run() -> list[Table]:
-    group, rate = nccl_group(), copy_rate()
-    table = Table(
-        "Batch norm + ReLU: GPU time, microseconds",
-        f"Forward and backward, summed over kernels. The floor is {PASSES} passes over the tensor "
-        'at the copy rate; inputs that fit in L2 can beat it. "torch sync" is the multi-rank path '
-        "of nn.SyncBatchNorm. BatchNorm2d, eager and compiled, does not synchronise.",
-    )
-    for shape, dtype, layout in INPUTS:
-        kernels = {
-            k: gpu_times(step) for k, step in make_steps(shape, dtype, layout, group).items()
-        }
-        times = {k: 1e6 * sum(time for time, _ in v.values()) for k, v in kernels.items()}
-        floor = 1e6 * PASSES * torch.Size(shape).numel() * dtype.itemsize / rate
-        launches = [sum(n for _, n in kernels[k].values()) for k in ("trainops", "torch sync")]
-        table.rows.append(
-            {
-                "input": f"{'x'.join(map(str, shape))} {_SHORT[dtype]} {layout}",
-                "floor": floor,
-                **times,
-                "trainops / floor": times["trainops"] / floor,
-                "launches, trainops / torch sync": f"{launches[0]:.0f} / {launches[1]:.0f}",
-            }
+    nccl_group()
+    return [
+        Table(
+            "Batch norm + ReLU: GPU time, microseconds",
+            f"Forward and backward, summed over kernels. The floor is {PASSES} passes over the "
+            'tensor at the copy rate; inputs that fit in L2 can beat it. "torch sync" is the '
+            "multi-rank path of nn.SyncBatchNorm. BatchNorm2d, eager and compiled, does not "
+            "synchronise.",
+            side_by_side([functools.partial(measure, *each) for each in INPUTS]),
         )
-    return [table]
+    ]
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import functools
 import gc
 from typing import Any
 
+import torch
+
 from .jobs import alone, side_by_side
 from .measure import nccl_group, paced_gpu_time, wall_times
 from .table import Table
@@ -26,6 +28,7 @@ VARIANTS = {
 def measure(workload: Workload) -> dict[str, Any]:
     gc.collect()
     steps = {name: training(workload, *options) for name, options in VARIANTS.items()}
+    torch.cuda.empty_cache()
     with alone():
         times = {k: 1e3 * v for k, v in wall_times(steps, rounds=3, repeats=10).items()}
         own, plain = (1e3 * paced_gpu_time(steps[name]) for name in (OURS, PLAIN))

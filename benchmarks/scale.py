@@ -13,6 +13,7 @@ from trainops.batchnorm.paths._native import native_op
 from trainops.batchnorm.stages._activations import RELU
 from trainops.runtime import _extension
 
+from .jobs import alone
 from .measure import gpu_time, wall_times
 from .table import Table
 
@@ -108,7 +109,8 @@ def run() -> list[Table]:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # or streams share queues, and so take turns
     if not (torch.cuda.is_available() and _extension.available("batchnorm")):
         raise SystemExit("This benchmark needs a CUDA GPU and the kernels.")
-    return [exchanges(), estimate()]
+    with alone():
+        return [exchanges(), estimate()]
 
 
 if __name__ == "__main__":

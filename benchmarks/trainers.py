@@ -37,8 +37,7 @@ _SIZES = {
     (375, 500): 4,
     (360, 640): 2,
 }
-WARM_UP, WARM_UP_FOR_SIZES, STEPS = 22, 66, 40
-_SETTLING = 16  # steps, in which a loader's queue empties again after the wait for a turn
+WARM_UP, WARM_UP_FOR_SIZES, STEPS = 22, 54, 40
 DEVICE = "cuda"
 
 
@@ -49,12 +48,13 @@ class Timed(Exception):
 class Clock:
     """Waits for the GPU once after the warm-up, and once at the end."""
 
-    def __init__(self, warm_up: int) -> None:
+    def __init__(self, warm_up: int, settling: int = 2) -> None:
+        self._settling = settling  # the steps that follow the wait for a turn
         self._steps, self._start, self._turn = -warm_up, 0.0, ExitStack()
 
     def tick(self, *_: Any) -> None:
         self._steps += 1
-        if self._steps == -_SETTLING:
+        if self._steps == -self._settling:
             self._turn.enter_context(alone())
         if self._steps in (0, STEPS):
             torch.get_device_module(DEVICE).synchronize()
@@ -131,7 +131,7 @@ def ultralytics(variant: str) -> None:
 
     from trainops.trainers.ultralytics import attach
 
-    model, clock = YOLO("yolo11n.yaml"), Clock(WARM_UP)
+    model, clock = YOLO("yolo11n.yaml"), Clock(WARM_UP, 16)  # its loader runs ahead
     if "eager" not in variant:
         attach(model, skip=[] if variant == "trainops" else [nn.BatchNorm2d])
     model.add_callback("on_train_batch_end", clock.tick)

@@ -181,9 +181,14 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
                 current.compare_weights(self.weight)
 
     def _compiles(self, target: Tensor) -> bool:
+        return not self._is_sparse() and self._knows_its_sizes(target)
+
+    def _is_sparse(self) -> bool:
+        return self.training and self.sample_rate < 1 and self.sparse_grad
+
+    def _knows_its_sizes(self, target: Tensor) -> bool:
+        """Without asking the GPU or the other ranks."""
         samples = self.training and self.sample_rate < 1
-        if samples and self.sparse_grad:
-            return False
         may_count = samples and self.sample_rate * len(self.classes) < target.numel()
         return self.max_batch_size is not None or not (may_count or self._group.resolve())
 

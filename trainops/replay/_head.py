@@ -57,11 +57,9 @@ def _obstacle(head: ShardedClassifier, state: list[Any], batch: tuple[Any, ...])
         return "its features or labels are no tensor"
     if any(isinstance(x, Tensor) and x.device != head.weight.device for x in (*state, *batch)):
         return "it has a tensor on another device"
-    if head.weight.nbytes > _MOST_BYTES:
+    if head.weight.nbytes > _MOST_BYTES and not head._is_sparse():
         return "it is too large to gain"
-    if not head._compiles(batch[1]):
-        return "it has a sparse gradient, or needs a max_batch_size"
-    return ""
+    return "" if head._knows_its_sizes(batch[1]) else "it needs a max_batch_size"
 
 
 def _with_tensors(head: ShardedClassifier, given: dict[str, Any]) -> ShardedClassifier:

@@ -124,8 +124,13 @@ class Call:
         for action in recording.backward:
             action()
         if is_plain:
-            return _gradients.accumulate(self.sources, recording.gradients, self.buckets)
-        return _gradients.copied(len(self.sources), recording.gradients)
+            found = _gradients.accumulate(self.sources, recording.gradients, self.buckets)
+        else:
+            found = _gradients.copied(len(self.sources), recording.gradients)
+        for index, (rows, values) in recording.sparse_gradients.items():
+            parts = rows.clone(), values.clone(), self.sources[index].shape
+            found[index] = torch.sparse_coo_tensor(*parts, check_invariants=False)
+        return found
 
     def _changed(self, places: Sequence[int]) -> list[int]:
         """`places` are the first of those that are watched."""

@@ -153,13 +153,16 @@ class Recording:
                 edges, [leaves[i] for i in needed], upstream, allow_unused=True
             )
         lane.rejoin()
-        gradients = {
-            i: _like(leaves[i], gradient) if was_leaf[i] else gradient
-            for i, gradient in zip(needed, found, strict=True)
-            if gradient is not None
+        given = {i: each for i, each in zip(needed, found, strict=True) if each is not None}
+        sparse = {i: private.sparse_entries(each) for i, each in given.items() if each.is_sparse}
+        dense = {
+            i: _like(leaves[i], each) if was_leaf[i] else each
+            for i, each in given.items()
+            if i not in sparse
         }
         self.backward += filter(None, [lane.cut()])
-        self.gradients = {i: lane.borrowed(gradient) for i, gradient in gradients.items()}
+        self.gradients = {i: lane.borrowed(gradient) for i, gradient in dense.items()}
+        self.sparse_gradients = {i: [*map(lane.borrowed, parts)] for i, parts in sparse.items()}
 
     def _taking_exchanges(self, lane: Lane, actions: list[Action], kept: list[Tensor]) -> Any:
         """`kept` gets what each receives, if the call may have to be computed again."""

@@ -41,7 +41,8 @@ class Weights:
             self._known |= zip(map(id, wide), casts, strict=True)
 
     def __call__(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
-        x, weight, bias, *sizes, groups = *args, *(None, 1, 0, 1, 1)[len(args) - 2 :]
+        defaults: tuple[Any, ...] = None, 1, 0, 1, 1
+        x, weight, bias, *sizes, groups = args + defaults[len(args) - 2 :]
         values, dtype = self._known.pop(id(weight), None), _autocast_dtype(weight) or weight.dtype
         tensors = [each for each in (x, weight, bias) if each is not None]
         is_plain = values is not None and values.dtype == dtype and dtype.is_floating_point

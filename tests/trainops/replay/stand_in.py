@@ -41,6 +41,8 @@ class Recorder(TorchDispatchMode):
         if op.namespace == "_trainops_passes":  # its kernels and its exchange are separate
             with self:
                 return op._op_dk(COMPOSITE, *args, **kwargs)
+        if "sparse_coo" in str(op) or any(x.is_sparse for x in tensors_in(args)):
+            return op(*args, **kwargs)  # these only join and part indices and values
         if op.namespace == "c10d" or op.overloadpacket in WAITS:
             raise RuntimeError(f"{op} is not permitted when stream is capturing")
         given = {memory(tensor): tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}

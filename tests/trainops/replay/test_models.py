@@ -106,12 +106,12 @@ def test_a_margin_head_equals_one_process(ranks_on_device, device):
     ranks_on_device(2).run(compare, margin_head, device)
 
 
-def _sampled(is_captured, max_batch_size=4):
-    rig = Rig("cuda", False)
+def _sampled(device, is_captured, max_batch_size=4):
+    rig = Rig(device, False)
     model = rig.wrap()
     options = {"sample_rate": 0.2, "sparse_grad": True, "max_batch_size": max_batch_size}
     head = trainops.ShardedClassifier(CLASSES, 200, margin=trainops.CosFace(8), **options)
-    head.to("cuda", torch.float64)
+    head.to(device, torch.float64)
     optimizer = trainops.SparseSGD([*model.parameters(), head.weight], 0.02, 0.9, 1e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
@@ -122,24 +122,28 @@ def _sampled(is_captured, max_batch_size=4):
         optimizer.step()
         return loss.detach()
 
-    run, losses = rig.capture(step, optimizer, strict=True) if is_captured else step, []
+    run = trainops.capture_step(step, [model, head], optimizer, strict=True)
+    losses = []
     for index in range(STEPS):
-        losses.append(run(*rig.batch(side=8 + index % 2)))
+        with replaying_on_the_cpu():
+            losses.append((run if is_captured else step)(*rig.batch(side=8 + index % 2)))
         schedule.step()
-    assert not is_captured or run.stats.replays > 30
+    if is_captured:
+        (line,) = trainops.fusion_report(head).replays[""]
+        assert run.stats.replays > 30 and line.endswith("replayed") == bool(max_batch_size), line
     assert optimizer.state[head.weight]["momentum_buffer"].any(1).all()  # new samples each time
     return losses, head.weight, rig.core.state_dict()
 
 
-def _sampling_equals_the_eager_loop():
-    torch.testing.assert_close(_sampled(True), _sampled(False), rtol=1e-8, atol=1e-8)
-    torch.testing.assert_close(_sampled(True, None), _sampled(False, None), rtol=1e-8, atol=1e-8)
+def _sampling_equals_the_eager_loop(device):
+    for size in (4, None) if device == "cuda" else (4,):
+        results = [_sampled(device, is_captured, size) for is_captured in (True, False)]
+        torch.testing.assert_close(*results, rtol=1e-8, atol=1e-8)
     dist.barrier()
 
 
-@pytest.mark.gpu
-def test_a_sampled_head(ranks):
-    ranks(2, "nccl").run(_sampling_equals_the_eager_loop)
+def test_a_sampled_head(ranks_on_device, device):
+    ranks_on_device(2).run(_sampling_equals_the_eager_loop, device)
 
 
 @pytest.mark.gpu

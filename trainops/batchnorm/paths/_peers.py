@@ -75,11 +75,11 @@ def _try_out(group: ProcessGroup, nccl: int, device: torch.device, is_forced: bo
         return Choice(peer, f"{VARIABLE} asks for it")
     rounds = []
     for _ in range(_ROUNDS):  # NCCL's calls must match, so the ways take turns between agreements
-        theirs, total = trial.time(nccl)
-        _gather(group, None)
-        ours = _on_all(group, "failed the trial of peer memory", trial.time_and_check, total)
-        rounds.append((ours, _gather(group, theirs)))
-    ours, theirs = (torch.tensor(way, device="cpu").amin(0) for way in zip(*rounds, strict=True))
+        seconds, total = trial.time(nccl)
+        of_nccl = _gather(group, seconds)
+        of_peers = _on_all(group, "failed the trial of peer memory", trial.time_and_check, total)
+        rounds.append((of_peers, of_nccl))
+    ours, theirs = torch.tensor(rounds, device="cpu").amin(0)
     times = f"{1e6 * ours.max():.1f} us an exchange, and NCCL {1e6 * theirs.max():.1f}"
     if not (ours < theirs).all():
         raise _Refusal(f"peer memory was not faster on every rank: it took {times}")

@@ -117,6 +117,7 @@ def _both_ways(dtype):
 
 
 @gpu
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_forward_equals_nccls_to_the_bit(ranks, dtype):
     first, *others = ranks(3, "nccl").run(_both_ways, dtype)
