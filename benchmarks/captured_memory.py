@@ -12,7 +12,7 @@ from .measure import nccl_group
 from .table import Table
 from .workloads import RESNETS, Workload, training
 
-_WAYS = {None: "eager", "step": "capture_step", "module": "capture_module"}
+_WAYS = {None: "eager", "step": "capture_step"}
 
 
 def reserved_mib(workload: Workload, capture: str | None, sides: Sequence[int]) -> float:

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const unsigned epoch = next_epoch(peers, channel);
     const Normaliser<float> normaliser(read_entry(data.moments, t.channels, own), layer, own);
     affines[Place::within(t)] = normaliser.affine;
-    release_workers();
+    meet_in_block();
     const double2 total = meeting.total(t, place);
     const Entry local{double(data.count), total.x, total.y - normaliser.rounding * total.x};
     Entry sums = local;
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           return inputs;
         },
         [&](const Inputs&) {
-          await_keepers();
+          meet_in_block();
 #pragma unroll
           for (int lane = 0; lane < kLanes; ++lane) {
             terms[lane].affine = affines[Place::within(t) + lane];

@@ -49,7 +49,7 @@ def test_opcheck(device, layout, extras, silu):
     y, moments, *kept = ops.forward(*(forward := (None, None, ["", "", ""], *operands)))
     torch.library.opcheck(ops.forward, forward, test_utils=checks)
     torch.library.opcheck(
-        ops.backward, (y, moments, kept, None, True, *operands), test_utils=checks
+        ops.backward, (y, moments, kept, None, None, True, *operands), test_utils=checks
     )
 
 
