@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from ..core._errors import ExportError
+from ..core._errors import ExportError, listing
 from ..core._progress import step
 from ..graph._terms import axis_sizes
 from ..load._inputs import Tensors, as_feeds
@@ -178,6 +178,13 @@ def conclude(
     diverged = [layer.name for layer in report.layers if not layer.passed]
     if wrong or (diverged and layers_decide):
         report.status, report.first_divergence = "failed", (diverged + wrong)[0]
+    elif outputs.unmatched:
+        report.status = "inconclusive"
+        report.notes.insert(
+            0,
+            f"The model has nothing to compare {listing(outputs.unmatched)} with. Give a model "
+            "that returns every output of the file, or a file with only the model's.",
+        )
     elif doubt := outputs.doubt(layers_decide and any(x.tolerance < _SHARP for x in report.layers)):
         report.status = "inconclusive"
         lower = "" if outputs.tolerance is None else ", or lower --tolerance"

@@ -77,6 +77,7 @@ class OutputJudge:
         self.count = DETECTIONS[0] if pipeline and pipeline.nms else ""
         self.figures: dict[str, TaskFigures] = defaultdict(TaskFigures)
         self.notes: list[str] = []
+        self.unmatched: list[str] = []  # the artifact's outputs that the model does not have
         self.failing_inputs: Tensors | None = None  # the worst on which the artifact ran
         self._failing = 1.0
         self._worst: dict[str, Comparison] = {}
@@ -271,8 +272,7 @@ class OutputJudge:
         sources = {name: name for name in names if name in results}
         spare = [name for name in self.runtime.outputs if name not in sources]
         sources.update(zip([name for name in names if name not in sources], spare, strict=False))
-        if len(self.runtime.outputs) > len(names):
-            self.notes.append("The artifact has more outputs than the model. Those are unchecked.")
+        self.unmatched = [name for name in self.runtime.outputs if name not in sources.values()]
         return {name: np.asarray(results[source]) for name, source in sources.items()}, sources
 
 

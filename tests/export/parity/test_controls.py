@@ -51,6 +51,17 @@ def test_one_class_on_every_input_calls_for_better_inputs(tmp_path, end, bias, o
     assert [verify(build(seed), path).status for seed in (1, 2)] == [own, other]
 
 
+def test_an_output_that_the_model_lacks_is_no_pass(tmp_path):
+    g, y, path = foreign(model := seeded(1, lambda y: y), tmp_path)
+    extra, file = g.op("Neg", y), g.model(y)
+    file.graph.output.append(onnx.helper.make_tensor_value_info(extra, 1, ["n", 5]))
+    onnx.save(file, path)
+    report = verify(model, path)
+    assert report.status == "inconclusive" and f"compare {extra} with" in report.notes[0]
+    assert verify(seeded(1, lambda y: (y, -y)), path).passed
+    assert verify(seeded(2, lambda y: y), path).status == "failed"
+
+
 def test_weights_that_the_tolerance_would_hide(tmp_path):
     model = Composed(lambda self, x: x[:, :5] + 1e-3 * self.dense(x), dense=nn.Linear(8, 5))
     g, y, path = foreign(model, tmp_path)
