@@ -1,97 +1,127 @@
-"""Measures how far rounding moves the model's output, and spares the layers that move it most."""
+"""How far each rounding moves the model's outputs, from one backward pass for each sample.
 
-import math
-from collections.abc import Collection
+An error times its gradient is summed within each channel, and the squares of those are added. So
+few samples tell it, and an error that is alike across a channel still counts in full.
+"""
+
+from collections import defaultdict
 
 import numpy as np
 import onnx_ir as ir
+import torch
+from torch import Tensor
 
 from ..core._progress import step
-from ..graph._flow import after_selection
-from ..load._inputs import as_feeds
+from ..graph._nodes import required_input
 from ..load._samples import Samples
-from ..runtimes._onnxruntime import run_session, session_of
-from ._quantiser import Quantiser
+from ..passes.quantise._grid import FP8, FP8_MAX, Grid
+from ..passes.quantise._insert import RoundedWeight
+from ..passes.quantise._layers import Layer
+from ._probe import gradients
+from ._quantiser import Quantiser, Rounding
+from ._torch_graph import Values
+from ._torch_ops import OPS
 
-_WORK = 2e11  # multiply-adds, over all layers' trials
-_SAMPLES = 8, 64
-_LEADING = 8
-# Of the output. On a CPU, one float conv among integer ones costs ResNet-50 a fifth more time, in
-# changes of layout, so it takes more harm to be worth that.
-_HARMLESS = {"tensorrt": 0.05, "onnxruntime": 0.1}
-_MOST_IN_FLOATS = 0.1  # of the multiply-adds
-
-
-def steady_outputs(model: ir.Model) -> list[ir.Value]:
-    """Those in floats whose rows keep their places under rounding."""
-    picked = after_selection(model)
-    return [v for v in model.graph.outputs if v.dtype == ir.DataType.FLOAT and v.name not in picked]
+_LAYER_COST = 0.002  # of all multiply-adds: the changes of type around a layer in floats
+_SIZE_COST = 0.1  # of all multiply-adds, for all of the weights
 
 
 class Harm:
-    """Noise over signal in one output, on a few of the samples."""
+    """Shares of the outputs' variance, which add up."""
 
-    def __init__(self, quantiser: Quantiser, samples: Samples, output: str) -> None:
-        self._quantiser, self._output = quantiser, output
-        affordable = _WORK / (len(quantiser.layers) * sum(quantiser.costs.values()) or 1)
-        self._samples = samples.split(int(np.clip(affordable, *_SAMPLES)))[0]
-        results = self._results(quantiser.model)
-        expected = np.concatenate([y.ravel() for y in results], dtype=np.float64)
-        self._finite = np.isfinite(expected)
-        self._expected = expected[self._finite]
-        self._weights = np.concatenate([_weights(y).ravel() for y in results])[self._finite]
-        mean = self._weights @ self._expected / (self._weights.sum() or 1)  # it tells nothing
-        self._signal = self._weights @ np.square(self._expected - mean)
-
-    def of(self, layers: Collection[ir.Node]) -> float:
-        results = self._results(self._quantiser.build(layers))
-        actual = np.concatenate([y.ravel() for y in results])[self._finite]
-        noise = self._weights @ np.square(actual - self._expected) / (self._signal or 1)
-        return math.sqrt(np.nan_to_num(noise, nan=1, posinf=1))
-
-    def measure_each(self) -> None:
-        """Replaces the quantiser's estimates by the harm of each layer when it alone is rounded."""
-        layers = self._quantiser.layers
+    def __init__(self, quantiser: Quantiser, layers: list[ir.Node], samples: Samples) -> None:
+        self._quantiser, self.layers = quantiser, layers
+        self.of_values: dict[ir.Value, float] = defaultdict(float)
+        self.of_weights: dict[ir.Node, float] = defaultdict(float)
+        rounding = quantiser.rounding(layers)
+        self._owners = rounding.placement.owners
+        wanted = [*rounding.grids, *(node.outputs[0] for node in rounding.weights)]
         with step("Measuring each layer's harm") as done:
-            for index, node in enumerate(layers):
-                self._quantiser.harm[node] = self.of([node])
-                done((index + 1) / len(layers))
-        self._quantiser.harm_is_measured = True
+            for count, found in enumerate(gradients(quantiser.graph, samples, wanted), 1):
+                self._add(rounding, *found)
+                done(min(2 * count / len(samples), 1))
 
-    def _results(self, model: ir.Model) -> list[np.ndarray]:
-        session = session_of(model, optimised=True)
-        feeds = (as_feeds(batch.inputs) for batch in self._samples.batches())
-        return [run_session(session, feed)[self._output] for feed in feeds]
+    @property
+    def total(self) -> float:
+        return sum(self.of_values.values()) + sum(self.of_weights.values())
+
+    def of(self, layer: ir.Node) -> float:
+        """When it alone is quantised."""
+        values = (value for value, owners in self._owners.items() if layer in owners)
+        return self.of_weights[layer] + sum(self.of_values[value] for value in values)
+
+    def order(self) -> list[tuple[list[ir.Node], float]]:
+        """Steps that return layers to floats, each with the harm that is left after it.
+
+        Each takes away the most harm for its cost. A value is rounded until all of its owners are
+        in floats, so those go together.
+        """
+        left = dict.fromkeys(self.layers)
+        costs, steps = self._costs(), []
+        harms = [({node}, self.of_weights[node]) for node in left]
+        harms += [(owners & left.keys(), self.of_values[v]) for v, owners in self._owners.items()]
+        while left:
+            by_owners: dict[frozenset[ir.Node], float] = defaultdict(float)
+            for owners, harm in harms:
+                by_owners[frozenset(owners)] += harm
+            touching = defaultdict(list)
+            for group in by_owners:
+                for node in group:
+                    touching[node].append(group)
+            gains = {}
+            for group in filter(None, by_owners):
+                inside = dict.fromkeys(g for node in group for g in touching[node] if g <= group)
+                gains[group] = sum(by_owners[g] for g in inside) / sum(costs[n] for n in group)
+            best = max(gains, key=lambda group: gains[group])
+            harms = [(owners - best, harm) for owners, harm in harms if owners - best]
+            steps.append(([node for node in left if node in best], sum(h for _, h in harms)))
+            left = {node: None for node in left if node not in best}
+        return steps
+
+    def _costs(self) -> dict[ir.Node, float]:
+        work = self._quantiser.costs
+        sizes = {
+            node: sum(v.const_value.size for v in node.inputs if v and v.const_value is not None)
+            for node in work
+        }
+        all_work, all_sizes = sum(work.values()) or 1, sum(sizes.values()) or 1
+        return {
+            n: work[n] / all_work + _SIZE_COST * sizes[n] / all_sizes + _LAYER_COST for n in work
+        }
+
+    def _add(self, rounding: Rounding, values: Values, slopes: Values) -> None:
+        for value, grid in rounding.grids.items():
+            if value in slopes:
+                x = values[value]
+                self.of_values[value] += _moved(slopes[value], _rounded(x, grid) - x)
+        for node, weight in rounding.weights.items():
+            if node.outputs[0] in slopes and node.outputs[0] in self._quantiser.graph.made:
+                error = self._error(node, weight, values)
+                self.of_weights[node] += _moved(slopes[node.outputs[0]], error)
+
+    def _error(self, node: ir.Node, weight: RoundedWeight, values: Values) -> Tensor:
+        graph = self._quantiser.graph
+        first, second = (graph.value_of(required_input(node, i), values) for i in (0, 1))
+        if node.op_type == "Gather":
+            codes, steps = (graph.tensor(x)[second.long()] for x in (weight.codes, weight.steps))
+            return codes * steps[..., None].float() - values[node.outputs[0]]
+        error = OPS[node.op_type](node, first, graph.tensor(weight.values()) - second)
+        if weight.bias is None:
+            return error
+        change = graph.tensor((weight.bias - Layer(node).bias()).astype(np.float32))
+        return error + change.view(-1, *[1] * (second.ndim - 2))
 
 
-def _weights(y: np.ndarray) -> np.ndarray:
-    """The leading scores decide, so they count as much as all together."""
-    axis = -1 if y.ndim == 3 else 1
-    if y.ndim < 2 or y.shape[axis] <= _LEADING:
-        return np.ones(y.shape)
-    least = np.partition(y, -_LEADING, axis).take([-_LEADING], axis)
-    return 1 + (y >= least) * (y.shape[axis] / _LEADING)
+def _rounded(x: Tensor, grid: Grid) -> Tensor:
+    if grid.dtype == FP8:
+        return (x / grid.step).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float() * grid.step
+    limits = np.iinfo(grid.dtype)
+    codes = (x / grid.step).round_().clamp_(limits.min - grid.zero, limits.max - grid.zero)
+    return codes.mul_(grid.step)
 
 
-def worth_quantising(quantiser: Quantiser, samples: Samples) -> list[ir.Node]:
-    """All layers if that does little harm. Else those that do most for their size are left out."""
-    layers, costs = list(quantiser.layers), quantiser.costs
-    spare = sum(costs[node] for node in layers) - (1 - _MOST_IN_FLOATS) * sum(costs.values())
-    outputs = steady_outputs(quantiser.model)
-    if not outputs or min(costs[node] for node in layers) >= spare:
-        return layers
-    harm = Harm(quantiser, samples, outputs[0].name or "")
-    harmless = _HARMLESS[quantiser.scheme.target]
-    with step("Measuring the harm of all layers together"):
-        if harm.of(layers) <= harmless:
-            return layers
-    harm.measure_each()
-    powers = {node: quantiser.harm[node] ** 2 for node in layers}  # these add up
-    least = sum(powers.values()) / len(layers) / 4  # below it, a change of type is not worth it
-    for node in sorted(layers, key=lambda node: -powers[node] / (costs[node] or 1)):
-        if sum(powers[other] for other in layers) <= harmless**2:
-            break
-        if costs[node] < spare and powers[node] > least:
-            layers.remove(node)
-            spare -= costs[node]
-    return layers
+def _moved(gradient: Tensor, error: Tensor) -> float:
+    moves = torch.atleast_2d((gradient * error).nan_to_num(0, 0, 0))
+    if moves.ndim > 2:
+        moves = moves.sum(1) if moves.ndim == 3 else moves.flatten(2).sum(2)
+    return float(moves.square().sum())

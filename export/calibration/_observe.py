@@ -14,6 +14,7 @@ from ..graph._marks import layer_name
 from ..graph._nodes import node_like, op_type, readers
 from ..load._inputs import as_feeds
 from ..load._samples import Samples
+from ..passes.quantise._layers import has_plain_weights
 from ..runtimes._onnxruntime import run_session, session_of, with_outputs
 
 _KEPT_VALUES, _LEAST_ROWS = 2**19, 1024
@@ -36,6 +37,8 @@ class Seen:
     spread: np.ndarray  # from the largest sample down to the eighth, as a share of the largest
     headroom: float  # how much further than any seen so far an unseen sample may reach
     smoothness: float  # the correlation of neighbouring pixels
+    least: np.ndarray  # below it, the readers no longer tell values apart
+    most: np.ndarray
 
     @property
     def reach(self) -> np.ndarray:
@@ -56,12 +59,17 @@ class Seen:
     def divided(self, factors: np.ndarray) -> "Seen":
         return self._changed(lambda x: x / factors.astype(np.float32))
 
+    def shifted(self, shift: np.ndarray) -> "Seen":
+        return self._changed(lambda x: x - shift.astype(np.float32))
+
     def clipped(self, least: float | np.ndarray, most: float) -> "Seen":
-        return self._changed(lambda x: x.clip(least, most))
+        ends = np.asarray(least, np.float32), np.float32(most)
+        return self._changed(lambda x: x.clip(*ends))
 
     def _changed(self, change: Callable[[np.ndarray], np.ndarray]) -> "Seen":
         rows, low, high, mean = map(change, (self.rows, self.low, self.high, self.mean))
-        return replace(self, rows=rows, low=low, high=high, mean=mean)
+        least, most = change(self.least), change(self.most)
+        return replace(self, rows=rows, low=low, high=high, mean=mean, least=least, most=most)
 
 
 def observe(model: ir.Model, values: Iterable[ir.Value], samples: Samples) -> dict[ir.Value, Seen]:
@@ -127,7 +135,8 @@ class _Tally:
 
     def __init__(self, value: ir.Value, samples: int) -> None:
         self.value, self.samples, self.count = value, samples, 0
-        kinds = {op_type(node) for node, _ in readers(value)}
+        weighted = (node for node, _ in readers(value) if has_plain_weights(node))
+        kinds = {op_type(node) for node in weighted}
         self.axis = -1 if "MatMul" in kinds and not kinds & {"Conv", "ConvTranspose"} else 1
         self.generator = torch.Generator().manual_seed(0)
         self.rows: list[torch.Tensor] = []
@@ -175,6 +184,8 @@ class _Tally:
             spread.numpy(),
             _headroom(self.largest, self.samples),
             self.smoothness,
+            np.full_like(low, -np.inf),
+            np.full_like(low, np.inf),
         )
 
     def _has_fixed_channels(self) -> bool:

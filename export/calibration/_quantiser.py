@@ -1,65 +1,92 @@
 """Calibrates once, and then writes the graph with any set of its layers quantised."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from ..core._errors import ExportError
+from ..core._errors import ExportError, listing
 from ..core._progress import step
+from ..graph._flow import on_data
 from ..graph._marks import Mark, layer_name
 from ..graph._nodes import op_type, required_input
 from ..graph._terms import read_terms, write_terms
 from ..load._samples import Samples
 from ..passes._precision import lower_precision
 from ..passes._simplify import name_nodes
+from ..passes.quantise._forms import choose_forms
+from ..passes.quantise._gates import scaled_gate, write_as_conv
 from ..passes.quantise._grid import Grid, Scheme
-from ..passes.quantise._insert import RoundedWeight, insert_bias, insert_pairs, insert_weight
-from ..passes.quantise._layers import Layer, obstacle, products
+from ..passes.quantise._insert import (
+    RoundedWeight,
+    input_step,
+    insert_bias,
+    insert_pairs,
+    insert_table,
+    insert_weight,
+)
+from ..passes.quantise._layers import Layer, obstacle, products, rounded_inputs, tables
 from ..passes.quantise._padding import pad_channels
-from ..passes.quantise._placement import place
+from ..passes.quantise._placement import Placement, place
 from ..passes.quantise._rewrites import keep_from_rewrites
-from ..report import KeptInFp32, QuantisedLayer
-from ._balance import equalise
+from ..report import KeptInFp32
+from ._balance import Balance
 from ._observe import multiply_adds, observe
 from ._peaks import measure_peaks
-from ._ranges import best_grid
+from ._probe import sensitivities
+from ._ranges import best_grid, span_that_matters
 from ._sums import forget_what_relu_removes
-from ._weights import round_layer
+from ._torch_graph import TorchGraph
+from ._weights import round_layer, round_table
 
 _NUMBER_KEY = "trainops.number"  # finds a node again in a copy of the graph
+_CALIBRATION_WORK, _CALIBRATION_SAMPLES = 1.5e12, (48, 256)
+_BACKWARD_WORK, _BACKWARD_SAMPLES = 2e10, (4, 16)
 _SAMPLES_FOR_PEAKS = 64
 _FEW = 4  # layers, whose rounding is no step of its own
+
+
+@dataclass
+class Rounding:
+    """All that a set of layers rounds, in terms of the float graph."""
+
+    placement: Placement
+    grids: dict[ir.Value, Grid]
+    groups: list[tuple[ir.Value, ...]]  # the values that share a grid
+    weights: dict[ir.Node, RoundedWeight]
 
 
 class Quantiser:
     """`model` is folded and in fp32. It is equalised in place, which keeps its function."""
 
     def __init__(
-        self, model: ir.Model, samples: Samples, scheme: Scheme, float_precision: str, cast_io: bool
+        self,
+        model: ir.Model,
+        samples: Samples,
+        scheme: Scheme,
+        float_precision: str,
+        cast_io: bool = False,
+        keep_float: Sequence[str] = (),
     ) -> None:
         self.model, self.scheme = model, scheme
-        self.products = products(model)
-        self.reasons = {node: obstacle(node, scheme) for node in self.products}
-        if all(self.reasons.values()):
-            reason = next(iter(self.reasons.values()), "it has no convolution and no dense layer")
+        choose_forms(model, scheme)
+        own, data = products(model), on_data(model)
+        self.reasons = {node: obstacle(node, scheme, data) for node in own + tables(model)}
+        for pattern in keep_float:
+            self.reasons.update(dict.fromkeys(_named(self.reasons, pattern), "you asked for that"))
+        if all(self.reasons[node] for node in own):
+            reason = self.reasons[own[0]] if own else "it has no convolution and no dense layer"
             raise ExportError(f"No layer of the model can be {scheme.precision}: {reason}.")
-        self.costs = dict(
-            zip(self.products, multiply_adds(model, self.products, samples), strict=True)
-        )
-        rounded = place(model, self.layers, scheme).uses
-        wanted = [*rounded]
-        wanted += [v for node in self.layers for v in node.outputs if _is_added(v)]
-        self._seen = observe(model, dict.fromkeys(wanted), samples)
-        for node in (node for node in self.layers if required_input(node) not in self._seen):
-            self.reasons[node] = "no sample reached it"
-        self.scales = {}
-        if scheme.precision == "int8":  # fp8 keeps the same digits at any magnitude
-            with step("Equalising the channels"):
-                forget_what_relu_removes(model, self._seen)
-                self.scales = equalise(model, self.layers, rounded, self._seen, scheme)
+        self.costs = dict.fromkeys(self.reasons, 0.0)  # multiply-adds for one sample
+        self.costs.update(zip(own, multiply_adds(model, own, samples), strict=True))
+        samples = self.affordable(samples, _CALIBRATION_WORK, *_CALIBRATION_SAMPLES)
+        self.samples = len(samples)
+        self._calibrate(samples)
+        self.graph = TorchGraph(model, next(samples.split(2)[0].batches()).inputs)
+        with step("Finding what the outputs depend on"):
+            self._sensitivities = sensitivities(self.graph, self.few(samples), [*self._seen])
         for number, node in enumerate(model.graph):
             node.metadata_props[_NUMBER_KEY] = str(number)
         self._base = model.clone()
@@ -70,87 +97,132 @@ class Quantiser:
                 self.kept_in_fp32 = lower_precision(
                     self._base, float_precision, peaks, cast_io, False
                 )
+        twins = self._twins(self._base)
+        self._types = {n: twins[n].outputs[0].dtype for n in self.reasons if n in twins}
         self._grids: dict[tuple[ir.Value, ...], Grid] = {}
-        self._weights: dict[ir.Node, tuple[Grid, RoundedWeight]] = {}
-        self.harm: dict[ir.Node, float] = {}  # estimated as each layer is first rounded
-        self.harm_is_measured = False
+        self._weights: dict[ir.Node, tuple[Grid | None, RoundedWeight]] = {}
 
     @property
-    def layers(self) -> dict[ir.Node, None]:
-        """Those that can be quantised, in order."""
-        return dict.fromkeys(node for node in self.products if not self.reasons[node])
+    def layers(self) -> list[ir.Node]:
+        """Those that can be quantised: the products in order, and then the tables."""
+        return [node for node, reason in self.reasons.items() if not reason]
 
-    def build(self, layers: Collection[ir.Node]) -> ir.Model:
-        result = self._base.clone()
-        twins = {node.metadata_props.pop(_NUMBER_KEY, None): node for node in result.graph}
-        placement, grids = place(self.model, layers, self.scheme), {}
+    def affordable(self, samples: Samples, work: float, least: int, most: int) -> Samples:
+        """As many as take about so many multiply-adds."""
+        count = int(work / (sum(self.costs.values()) or 1))
+        return samples.split(min(max(count, least), most))[0]
 
-        def twin(node: ir.Node) -> ir.Node | None:  # none if it was merged with an equal one
-            return twins.get(node.metadata_props.get(_NUMBER_KEY, ""))
+    def few(self, samples: Samples) -> Samples:
+        """For a backward pass."""
+        return self.affordable(samples, _BACKWARD_WORK, *_BACKWARD_SAMPLES)
 
+    def rounding(self, layers: Collection[ir.Node]) -> Rounding:
+        placement, grids, groups = place(self.model, layers, self.scheme), {}, []
         for group in placement.groups():
             if known := tuple(value for value in group if value in self._seen):
                 if known not in self._grids:
-                    self._grids[known] = best_grid(known, self._seen, self.scheme.activation_type)
+                    given = self._seen, self._sensitivities, self.scheme.activation_type
+                    self._grids[known] = best_grid(known, *given)
                 grids.update(dict.fromkeys(group, self._grids[known]))
-        for value, grid in grids.items():
-            insert_pairs([(n, i) for node, i in placement.uses[value] if (n := twin(node))], grid)
-        rounded = self._round_all([n for n in layers if twin(n)], grids, twin)
-        for layer in map(Layer, layers):
-            if (node := twin(layer.node)) is None:
-                continue
-            weight = rounded[layer.node]
-            insert_weight(node, weight)
-            if weight.bias is not None and (at := layer.bias_place()) and (owner := twin(at[0])):
-                input_step = required_input(required_input(node).producer(), 1).const_value.numpy()  # type: ignore[arg-type,union-attr]
-                in_kernel = self.scheme.for_cpu and owner is node
-                insert_bias(
-                    owner, at[1], weight.bias, input_step * weight.steps if in_kernel else None
-                )
+                groups.append(known)
+        weighted = [
+            node for node in layers if node in self._types and len(rounded_inputs(node)) < 2
+        ]
+        return Rounding(placement, grids, groups, self._round_all(weighted, grids))
+
+    def adopt(self, tuned: Rounding) -> None:
+        self._grids.update((group, tuned.grids[group[0]]) for group in tuned.groups)
+        for node, weight in tuned.weights.items():
+            self._weights[node] = tuned.grids.get(required_input(node)), weight
+
+    def build(self, layers: Collection[ir.Node]) -> tuple[ir.Model, dict[ir.Node, ir.Node]]:
+        """Also returns, for each node of the float graph, the one that stands for it."""
+        result, rounding = self._base.clone(), self.rounding(layers)
+        twins = self._twins(result)
+        for node in result.graph:
+            node.metadata_props.pop(_NUMBER_KEY, None)
+        for value, grid in rounding.grids.items():
+            uses = rounding.placement.uses[value]
+            insert_pairs([(twins[node], index) for node, index in uses if node in twins], grid)
+        for node, weight in rounding.weights.items():
+            self._insert(node, twins, weight)
+        for node in rounding.placement.followers:
+            if op_type(node) == "HardSigmoid" or scaled_gate(node):
+                write_as_conv(twins[node])
         if self.scheme.for_cpu:
             pad_channels(result)
         write_terms(result, replace(read_terms(result), target=self.scheme.target))
         keep_from_rewrites(result)
         name_nodes(result)
-        return result
+        return result, twins
 
     def rescaled(self, marks: list[Mark]) -> list[Mark]:
-        factors = {name: tuple(scale.tolist()) for name, scale in self.scales.items()}
+        factors = {name: tuple(scale.tolist()) for name, scale in self._scales.items()}
         return [replace(mark, scale=factors.get(mark.value, ())) for mark in marks]
 
-    def describe(self, quantised: Collection[ir.Node], reason: str) -> list[QuantisedLayer]:
-        """The most harmful first. `reason` is why the others that could be quantised are not."""
-        total = sum(self.costs.values()) or 1
-        found = [
-            QuantisedLayer(
-                layer_name(node),
-                node.op_type,
-                self.costs[node] / total,
-                self.harm.get(node),
-                "" if node in quantised else self.reasons[node] or reason,
-            )
-            for node in self.products
-        ]
-        return sorted(found, key=lambda layer: -(layer.harm or 0))
+    def _calibrate(self, samples: Samples) -> None:
+        placement = place(self.model, self.layers, self.scheme)
+        wanted = [*placement.uses, *(v for n in self.layers for v in n.outputs if _is_added(v))]
+        self._seen = seen = observe(self.model, dict.fromkeys(wanted), samples)
+        for node in self.layers:
+            if any(node.inputs[index] not in seen for index in rounded_inputs(node)):
+                self.reasons[node] = "no sample reached it"
+        for value in seen:
+            seen[value] = seen[value].clipped(*span_that_matters(value))
+        self._scales, self.equalised = {}, 0
+        if self.scheme.precision == "int8":  # fp8 keeps the same digits at any magnitude
+            with step("Equalising the channels"):
+                forget_what_relu_removes(self.model, seen)
+                balance = Balance(self.model, self.layers, placement, seen, self.scheme)
+            self._scales, self.equalised = balance.scales, balance.count
+
+    def _twins(self, copy: ir.Model) -> dict[ir.Node, ir.Node]:
+        """A node has none if it was merged with an equal one."""
+        found = {node.metadata_props.get(_NUMBER_KEY): node for node in copy.graph}
+        numbers = ((node, node.metadata_props[_NUMBER_KEY]) for node in self.model.graph)
+        return {node: found[number] for node, number in numbers if number in found}
+
+    def _insert(self, node: ir.Node, twins: dict[ir.Node, ir.Node], weight: RoundedWeight) -> None:
+        if node.op_type == "Gather":
+            insert_table(twins[node], weight)
+            return
+        insert_weight(twins[node], weight)
+        if weight.bias is not None and (at := Layer(node).bias_place()) and at[0] in twins:
+            in_kernel = self.scheme.for_cpu and at[0] is node
+            steps = input_step(twins[node]) * weight.steps if in_kernel else None
+            insert_bias(twins[at[0]], at[1], weight.bias, steps)
 
     def _round_all(
-        self,
-        nodes: list[ir.Node],
-        grids: Mapping[ir.Value, Grid],
-        twin: Callable[[ir.Node], Any],
+        self, nodes: list[ir.Node], grids: dict[ir.Value, Grid]
     ) -> dict[ir.Node, RoundedWeight]:
         """A weight is rounded again only if its input's grid has changed."""
-        layers = [Layer(node) for node in nodes]
-        stale = [x for x in layers if self._weights.get(x.node, (None,))[0] != grids[x.input]]
+        wanted = {node: grids.get(required_input(node)) for node in nodes}
+        stale = [n for n in nodes if n not in self._weights or self._weights[n][0] != wanted[n]]
         with step("Rounding the weights") if len(stale) > _FEW else nullcontext() as done:
-            for index, layer in enumerate(stale):
-                grid, dtype = grids[layer.input], twin(layer.node).inputs[0].dtype.numpy()
-                weight, harm = round_layer(layer, self._seen[layer.input], grid, self.scheme, dtype)
-                self._weights[layer.node] = grid, weight
-                self.harm.setdefault(layer.node, harm)
+            for index, node in enumerate(stale):
+                x, dtype = required_input(node), self._types[node].numpy()  # type: ignore[union-attr]
+                if grid := wanted[node]:
+                    weight = round_layer(Layer(node), self._seen[x], grid, self.scheme, dtype)
+                else:
+                    weight = round_table(x.const_value.numpy(), dtype)  # type: ignore[union-attr]
+                self._weights[node] = grid, weight
                 if done:
                     done((index + 1) / len(stale))
         return {node: self._weights[node][1] for node in nodes}
+
+
+def _named(layers: Iterable[ir.Node], pattern: str) -> list[ir.Node]:
+    """By the layer's own name or that of a module around it, with wildcards."""
+    names = {node: layer_name(node) for node in layers}
+    found = [
+        node
+        for node, name in names.items()
+        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}[./]*")
+    ]
+    if not found:
+        known = listing(list(dict.fromkeys(names.values())), 8)
+        raise ExportError(f"--keep-float {pattern} names no layer. The model has {known}.")
+    return found
 
 
 def _is_added(value: ir.Value) -> bool:

@@ -15,13 +15,13 @@ import onnx_ir as ir
 
 from ..core._errors import ExportError
 from ..core._progress import step
-from ..graph._flow import on_data
+from ..graph._flow import after_selection, on_data
 from ..graph._nodes import op_type
 from ..load._inputs import as_feeds
 from ..load._samples import Samples
 from ..parity._task import unclear_labels
 from ..runtimes._onnxruntime import run_session, session_of
-from ._harm import steady_outputs
+from ._variance import MANY_CLASSES
 
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose")
@@ -31,7 +31,6 @@ _KEEP_SCORES = (
     *("GlobalAveragePool", "AveragePool", "ReduceMean"),
 )
 _NO_SCORES = re.compile("embed|feat|hidden|latent|pooler|descriptor|box|point|depth", re.I)
-_MANY = 32  # entries, from which on a winner stands out from the largest of as many normal values
 
 
 @dataclass
@@ -40,10 +39,15 @@ class Scores:
     winners: list[np.ndarray]  # of the fp32 graph, for each sample
     labels: np.ndarray | None
     unclear: str  # why there are no labels
+    may_be_numbers: bool = False  # a few values from a dense layer, as a regression has too
 
 
-def find_scores(model: ir.Model, samples: Samples) -> Scores:
-    steady = steady_outputs(model)
+def find_scores(model: ir.Model, samples: Samples, is_stated: bool) -> Scores:
+    """`is_stated` if the user has said that the output is scores."""
+    picked = after_selection(model)
+    steady = [
+        v for v in model.graph.outputs if v.dtype == ir.DataType.FLOAT and v.name not in picked
+    ]
     if not steady:
         _refuse("the model has none")
     output, winners, leads, shapes = steady[0], [], [], set()
@@ -65,6 +69,8 @@ def find_scores(model: ir.Model, samples: Samples) -> Scores:
         if top1 <= chance + 3 * math.sqrt(chance * (1 - chance) / len(labels)):
             _refuse(f"{output.name} names the labels no better than chance ({top1:.1%})")
         return Scores(output.name or "", winners, labels, "")
+    if is_stated:
+        return Scores(output.name or "", winners, None, unclear)
 
     last, unless = _last_layer(output, on_data(model)), f"Labels would tell, but {unclear}"
     if len({str(value.shape) for value in model.graph.outputs}) > 1:
@@ -74,11 +80,12 @@ def find_scores(model: ir.Model, samples: Samples) -> Scores:
     if last not in (*_SOFTMAXES, *_LAYERS):
         _refuse(f"{output.name} comes from {last or 'the input'}, as no classifier's do. {unless}")
     if last in _LAYERS:
-        if classes >= _MANY and np.median(leads) < math.sqrt(2 * math.log(classes)):
+        if classes >= MANY_CLASSES and np.median(leads) < math.sqrt(2 * math.log(classes)):
             _refuse(f"no entry of {output.name} stands out, as in an embedding. {unless}")
         if y.ndim == 3 and any(spec.shape[1:2] == [classes] for spec in samples.specs):
             _refuse(f"{output.name} has the input's channels. If those are classes, add a softmax")
-    return Scores(output.name or "", winners, None, unclear)
+    is_open = last in _LAYERS and classes < MANY_CLASSES
+    return Scores(output.name or "", winners, None, unclear, is_open)
 
 
 def by_sample(model: ir.Model, samples: Samples, output: str) -> Iterator[np.ndarray]:
@@ -109,5 +116,5 @@ def _last_layer(value: ir.Value, data: set[ir.Value]) -> str:
 def _refuse(reason: str) -> NoReturn:
     raise ExportError(
         f"--max-drop needs an output with a score for each of several classes, and {reason}. "
-        "Leave it out, and judge the result by the task's own figure."
+        "Name the task's own figure with --metric, or leave it out for the default budget."
     )

@@ -17,8 +17,7 @@ _BIAS_CODES = 2**30  # int32, with room for the products
 
 def round_layer(
     layer: Layer, seen: Seen, grid: Grid, scheme: Scheme, float_type: Any
-) -> tuple[RoundedWeight, float]:
-    """Also returns the noise that this adds to the layer's output, over its signal."""
+) -> RoundedWeight:
     exact, bias, by_group = layer.matrix(), layer.bias(), (layer.groups, -1)
     limit, rows = scheme.weight_limit, exact.reshape(len(bias), -1)
     steps = np.abs(rows).max(1) / limit
@@ -38,7 +37,7 @@ def round_layer(
     among_taps = _among_taps(layer, seen)
     in_steps = round_with_feedback(in_steps, among_taps, seen, nearest)
     if has_pairs:
-        in_steps = _within_pair_limit(in_steps.reshape(rows.shape)).reshape(exact.shape)
+        in_steps = within_pair_limit(in_steps.reshape(rows.shape)).reshape(exact.shape)
     stored = codes(in_steps, dtype)
     rounded = stored.astype(np.float32) * each
 
@@ -47,17 +46,18 @@ def round_layer(
     taps = np.diag(among_taps)
     drift = _through((rounded - exact) @ taps, mean) + _through(rounded @ taps, shift)
     corrects = layer.bias_place() is not None and layer.node.op_type != "ConvTranspose"
-
-    energy, variance = np.square(exact) @ taps, seen.rows.var(0).reshape(by_group)
-    noise = _through(energy, errors.var(0).reshape(by_group)).sum()
-    # Plain rounding bounds the weights' part: with feedback, their errors cancel in the sum.
-    noise += _through(np.square(nearest(exact / each) * each - exact) @ taps, variance).sum()
-    harm = float(np.sqrt(noise / (_through(energy, variance).sum() or 1)))
     corrected = bias - drift if corrects else None
-    return RoundedWeight(layer.from_matrix(stored), steps, layer.axis, corrected), harm
+    return RoundedWeight(layer.from_matrix(stored), steps, layer.axis, corrected)
 
 
-def _within_pair_limit(rows: np.ndarray) -> np.ndarray:
+def round_table(table: np.ndarray, float_type: Any) -> RoundedWeight:
+    """With a step for each row."""
+    steps = np.abs(table).max(1) / 127
+    steps = storable(np.where(steps > 0, steps, 1), float_type)
+    return RoundedWeight(codes(table / steps[:, None], np.int8), steps, 0, None)
+
+
+def within_pair_limit(rows: np.ndarray) -> np.ndarray:
     """The largest code of each sign stays, and the others give way to it."""
     for _ in range(2):
         largest = rows.argmax(1)[:, None]

@@ -10,7 +10,7 @@ from ._build import EngineOptions
 from ._data import InputOptions
 from ._model import ModelOptions
 from ._pipeline import PipelineOptions
-from ._quantize import FloatPrecision, MaxDrop, Target
+from ._quantize import AllowSlower, FloatPrecision, KeepFloat, MaxDrop, Target
 from ._shell import run
 
 
@@ -29,6 +29,8 @@ def export(
     target: Target = None,
     float_precision: FloatPrecision = None,
     max_drop: MaxDrop = None,
+    keep_float: KeepFloat = None,
+    allow_slower: AllowSlower = False,
     cast_io: Annotated[
         bool, Option("--cast-io", help="Give inputs and outputs that precision too.")
     ] = False,
@@ -40,7 +42,7 @@ def export(
         Option(metavar="AXES", help="More dynamic axes: height,width or [INPUT:]AXIS=NAME."),
     ] = None,
     opset: Annotated[
-        int | None, Option(help="18 by default, 19 for int8 and fp8, and 22 for bf16.")
+        int | None, Option(help="18 by default, 20 for int8 and fp8, and 22 for bf16.")
     ] = None,
     tolerance: options.Tolerance = None,
     metric: options.Metric = None,
@@ -88,6 +90,8 @@ def export(
                 nms=nms,
                 mask=pipeline.mask,
                 metric=metric,
+                keep_float=keep_float or (),
+                allow_slower=allow_slower,
             )
         except (ParityError, ExportError) as failure:
             if isinstance(failure.report, ExportReport):

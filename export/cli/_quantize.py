@@ -18,7 +18,14 @@ FloatPrecision = Annotated[
 ]
 MaxDrop = Annotated[
     float | None,
-    Option(metavar="POINTS", help="Of top-1, or without labels of agreement, that may be lost."),
+    Option(metavar="POINTS", help="Of --metric that may be lost. Default: 1 of the variance."),
+]
+KeepFloat = Annotated[
+    list[str] | None,
+    Option(metavar="NAMES", help="Layers or modules to leave in floats, as head,blocks.*.attn."),
+]
+AllowSlower = Annotated[
+    bool, Option("--allow-slower", help="Write a file for a CPU even if fp32 is faster.")
 ]
 
 
@@ -30,6 +37,9 @@ def quantize(
     target: Target = None,
     float_precision: FloatPrecision = None,
     max_drop: MaxDrop = None,
+    metric: options.Metric = None,
+    keep_float: KeepFloat = None,
+    allow_slower: AllowSlower = False,
     tolerance: options.Tolerance = None,
     check: options.Verify = True,
     reports: options.Reports = None,
@@ -53,7 +63,10 @@ def quantize(
             max_drop=max_drop,
             tolerance=tolerance,
             check=check,
+            metric=metric,
+            keep_float=keep_float or (),
+            allow_slower=allow_slower,
         )
 
-    sources = [inputs.data, options.unless_replaced(source, output)]
+    sources = [inputs.data, options.file_of(metric), options.unless_replaced(source, output)]
     run(job, reports, verbose=verbose, inputs=sources, outputs=[output])

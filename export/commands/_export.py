@@ -33,6 +33,7 @@ from ..load._torch_model import (
 )
 from ..metrics._task import MetricName
 from ..parity._tolerance import check_tolerance
+from ..passes.quantise._forms import GELU_OPSET
 from ..report import EngineReport, ExportReport, ParityError
 from ._export_job import Job
 from ._pipeline import plan_for
@@ -79,6 +80,8 @@ def export(
     nms: bool | Mapping[str, Any] | None = None,
     mask: bool = False,
     metric: MetricName | None = None,
+    keep_float: str | Sequence[str] = (),
+    allow_slower: bool = False,
 ) -> ExportReport:
     """Writes `model`, as it runs in eval mode, to an ONNX file, and proves that the two agree.
 
@@ -100,7 +103,7 @@ def export(
         engine: Where to put a TensorRT engine, built once the ONNX file is in place.
         engine_options: Arguments for `build_engine`, such as {"batch": "1:8:32"}.
         triton: A Triton model repository, to put the engine in, or else the ONNX file.
-        target, float_precision, max_drop: For int8 and fp8, as in `quantize`.
+        target, float_precision, max_drop, keep_float, allow_slower: For int8 and fp8, as in `quantize`.
         outputs: Those to keep, as ["logits", "aux=side"] or {"aux": "side"}.
         preprocess: The file takes uint8 RGB pictures of any size, channels last. Without `data`,
             an ImageFolder here gives the mean and the like.
@@ -120,11 +123,14 @@ def export(
     _check_destinations(path, data, engine, engine_options, triton, batch_norm)
     settings = None
     if precision in QUANTISED:
-        settings = settings_for(precision, target, float_precision, max_drop, cast_io)
+        settings = settings_for(
+            precision, target, float_precision, max_drop, cast_io, keep_float, allow_slower
+        )
         _check_quantisable(model, settings, data, batch_norm, engine)
-    elif (target, float_precision, max_drop) != (None, None, None):
+    elif (target, float_precision, max_drop) != (None, None, None) or keep_float or allow_slower:
         raise ExportError(
-            "--target, --float-precision and --max-drop need --precision int8 or fp8."
+            "--target, --float-precision, --max-drop, --keep-float and --allow-slower need "
+            "--precision int8 or fp8."
         )
     model, example_inputs = split_constants(model, example_inputs)
     notes = check_weights(inference_copy(model))
@@ -147,7 +153,7 @@ def export(
             resolve_profile(plan.file_samples(samples).specs, engine_options.get("batch"), ranges)
         if settings and not keeps_own_nodes(captured.graph, settings):
             check_real(data)
-            split_for(samples, max_drop)
+            split_for(samples, max_drop, job.budget_metric)
         return job.write_fp32(captured, samples, draft), samples
 
     with staged(path) as draft:
@@ -156,7 +162,7 @@ def export(
             example.inputs,
             static_batch,
             plan.dynamic,
-            opset or least_opset,
+            opset or max(least_opset, GELU_OPSET if settings else 0),
             opset is None,
         )
         graph, (report, samples) = _first_that_passes(found, attempt)

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
+from ..calibration._budget import Task
 from ..calibration._peaks import Statistics, measure_peaks, read_statistics
 from ..capture._captured import Captured
 from ..core._errors import ExportError
@@ -52,7 +53,9 @@ class Job:
     def __post_init__(self) -> None:
         if self.metric is not None and not self.check:
             raise ExportError("--metric is measured with parity. Leave out --no-verify.")
-        self.metric = resolve_metric(self.metric, self.plan.pipeline)
+        stated, self.metric = self.metric, resolve_metric(self.metric, self.plan.pipeline)
+        # Pictures alone do not tell that a model classifies them.
+        self.budget_metric = None if (stated, self.metric) == (None, "top1") else self.metric
         self._has_pipeline = self.plan.pipeline != Pipeline()
 
     def write_fp32(self, captured: Captured, samples: Samples, draft: Path) -> ExportReport:
@@ -99,7 +102,9 @@ class Job:
         if self._has_pipeline:
             self._write(graph, report, draft)
         in_fp32 = None
-        if self.check and self.precision != "bf16" and self.batch_norm != "plugin":  # a CPU runs it
+        is_raced = self.settings and self.settings.scheme.for_cpu and self._calibrates(graph)
+        runs = self.precision != "bf16" and self.batch_norm != "plugin"  # on a CPU
+        if self.check and runs and not is_raced:
             in_fp32 = cpu_latency(draft, given)
         if lowers:
             self._write(self._lowered(graph, samples, report), report, draft)
@@ -109,13 +114,15 @@ class Job:
             raise_unless_passed(report)
         if in_fp32 and lowers:
             report.latency = replace(cpu_latency(draft, given), fp32_ms=in_fp32.ms)
-        else:
+        elif in_fp32:
             report.latency = in_fp32
 
     def _lowered(self, graph: ir.Model, samples: Samples, report: ExportReport) -> ir.Model:
         marks = read_marks(graph)
         if self.settings and self._calibrates(graph):
-            graph, marks = quantised(graph, marks, samples, self.settings, report)
+            given, names = self.plan.file_samples(samples), dict(class_names(self.model))
+            task = Task(self.budget_metric, self.plan.pipeline, self._whole, given, names)
+            graph, marks = quantised(graph, marks, samples, self.settings, task, report)
         elif self.precision in ("fp16", "bf16"):
             with step(f"Converting to {self.precision}"):
                 peaks = measure_peaks(graph, samples, self.statistics)
@@ -129,10 +136,13 @@ class Job:
                 fate.action, fate.reason = "plugin", ""
         return graph
 
+    def _whole(self, graph: ir.Model) -> ir.Model:
+        if not self._has_pipeline:
+            return graph
+        return with_pipeline(graph, self.plan.pipeline, self.outputs)
+
     def _write(self, graph: ir.Model, report: ExportReport, draft: Path) -> None:
-        if self._has_pipeline:
-            graph = with_pipeline(graph, self.plan.pipeline, self.outputs)
-            report.pipeline = self.plan.pipeline.steps()
+        graph, report.pipeline = self._whole(graph), self.plan.pipeline.steps()
         _save(graph, draft)
         report.inputs, report.outputs = input_specs(graph), tensor_specs(graph.graph.outputs)
 

@@ -20,7 +20,7 @@ from ..load._fit import Size, placement, prepared
 from ..load._images import open_picture
 from ..load._inputs import as_feeds
 from ..load._model import load_function
-from ..load._samples import Samples
+from ..load._samples import Batch, Samples
 from ..load._torch_model import Model, inference_copy, run_model
 from ..parity._pipeline import classes_in, foreground_threshold
 from ..parity._sizes import Sizes
@@ -35,6 +35,7 @@ from ._vectors import Cosine, UsersFunction
 
 METRICS = ("top1", "map", "miou", "cosine")
 MetricName = str | Callable[[Any, Any], Any]
+Answer = tuple[int, Arrays]  # a sample's index, and its outputs
 _DRAWN = 4
 
 
@@ -63,6 +64,7 @@ class Measurement:
     samples: Samples
     outputs: list[TensorSpec]
     names: Mapping[int, str]  # of the model's classes
+    reads_labels: bool = True
 
     def __post_init__(self) -> None:
         pipeline, files, source = self.pipeline, self.samples.files, self.samples.source
@@ -77,6 +79,8 @@ class Measurement:
         elif self.metric == "cosine":
             self._output = self._shaped(2, "(batch, features)").name
         self._truth: Truth | None = None
+        if not self.reads_labels:
+            return
         if self._has_pictures and pipeline.nms and source:
             self._truth = true_boxes(source, files, pipeline.nms, self.names)
         elif self._has_pictures and self._classes:
@@ -117,6 +121,31 @@ class Measurement:
                 "No labels were read: it is unknown where your transform puts them."
             )
 
+    def answers_of(self, run: Callable[[Arrays], Arrays], samples: Samples) -> list[Answer]:
+        """Those of one graph, for `drop`."""
+        found = []
+        for batch in samples.batches():
+            rows = self._by_sample(batch, [run(as_feeds(batch.inputs))])
+            found += [(index, answers[0]) for index, answers in rows]
+        return found
+
+    def drop(self, exact: list[Answer], rounded: list[Answer]) -> tuple[str, float] | None:
+        """The metric's name and the points that it loses, if the samples allow a figure.
+
+        The user's own function may be better high or low, so any change of it counts.
+        """
+        metric = self._new_metric()
+        assert metric is not None
+        for (index, own), (_, other) in zip(exact, rounded, strict=True):
+            metric.add(own, other, self._target(index))
+        if not (exact and (scores := metric.scores())):
+            return None
+        score = scores[0]
+        if callable(self.metric):
+            return score.name, abs((score.model or 0) - score.artifact)
+        own_figure = (100 if score.is_percent else 1) if score.model is None else score.model
+        return score.name, (own_figure - score.artifact) * (1 if score.is_percent else 100)
+
     def _new_metric(self) -> Metric | None:
         if callable(self.metric):
             return UsersFunction(self.metric)
@@ -136,23 +165,22 @@ class Measurement:
             found = runtime.run(as_feeds(batch.inputs))
             names = list(own) if own.keys() <= found.keys() else runtime.outputs
             pair = [dict(zip(names, own.values(), strict=False)), {n: found[n] for n in names}]
-            size = len(np.atleast_1d(next(iter(batch.inputs.values()))))
-            batched = [name for name, y in pair[0].items() if y.shape[:1] == (size,)]
-            for name in () if self.pipeline.nms else batched:
+            for name in () if self.pipeline.nms else _batched(batch, pair[0]):
                 expected, actual = (side[name][: batch.samples] for side in pair)
                 figures[name].add(actual, expected, batch.labels)
-            if self.metric == "miou" and self._output:
-                x = next(iter(batch.inputs.values()))
-                sides = self._frame(x.shape[1:3]) if self.pipeline.fit else x.shape[-2:]  # type: ignore[arg-type]
-                raw = [torch.tensor(side[self._output]).float() for side in pair]
-                scores = (F.interpolate(y, sides, mode="bilinear") for y in raw)
-                threshold, batched = foreground_threshold(raw[0]), [MASK]
-                pair = [{MASK: classes_in(y, threshold).numpy()} for y in scores]
-            for row, index in enumerate(batch.indices):
-                yield (
-                    index,
-                    [{n: y[row] if n in batched else y for n, y in x.items()} for x in pair],
-                )
+            yield from self._by_sample(batch, pair)
+
+    def _by_sample(self, batch: Batch, sides: list[Arrays]) -> Iterator[tuple[int, list[Arrays]]]:
+        batched = _batched(batch, sides[0])
+        if self.metric == "miou" and self._output:
+            x = next(iter(batch.inputs.values()))
+            size = self._frame(x.shape[1:3]) if self.pipeline.fit else x.shape[-2:]  # type: ignore[arg-type]
+            raw = [torch.tensor(side[self._output]).float() for side in sides]
+            scores = (F.interpolate(y, size, mode="bilinear") for y in raw)
+            threshold, batched = foreground_threshold(raw[0]), [MASK]
+            sides = [{MASK: classes_in(y, threshold).numpy()} for y in scores]
+        for row, index in enumerate(batch.indices):
+            yield index, [{n: y[row] if n in batched else y for n, y in x.items()} for x in sides]
 
     def _frame(self, picture: Size) -> tuple[int, ...]:
         assert self._fit is not None
@@ -186,3 +214,8 @@ class Measurement:
             pixels = prepared(replace(self._fit, mean=[0.0] * 3, std=[1.0] * 3), picture)
             picture = Image.fromarray((255 * pixels).round().byte().permute(1, 2, 0).numpy())
         return Drawing(Path(file).name, drawn(picture, answers, self.names))
+
+
+def _batched(batch: Batch, outputs: Arrays) -> list[str]:
+    size = len(np.atleast_1d(next(iter(batch.inputs.values()))))
+    return [name for name, y in outputs.items() if y.shape[:1] == (size,)]

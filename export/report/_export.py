@@ -39,13 +39,12 @@ class ExportReport(Report):
         return self.parity is not None and self.parity.passed and not engine_failed
 
     def _lead(self) -> list[Section]:
-        subject, budget = self.path, self.quantisation and self.quantisation.budget
-        failed = bool(budget and not budget.holds)
+        subject, failure = self.path, self.quantisation.failure if self.quantisation else ""
         if self.engine:
             subject += f"; {self.engine.path}: {self.engine.status}"
-            failed = self.engine.status in _NO_PASS
+            failure = "failed" * (self.engine.status in _NO_PASS)
         fp32_size = None if self.precision == "fp32" else self.folding.weight_bytes_after
-        found = lead(subject, self.parity, "failed" if failed else "")
+        found = lead(subject, self.parity, failure)
         return found + costs(self.bytes, fp32_size, self.latency)
 
     def _sections(self) -> list[Section]:

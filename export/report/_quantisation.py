@@ -26,7 +26,7 @@ class Budget:
     """In points, on samples that calibration did not see."""
 
     max_drop: float
-    measure: str  # "top-1" or "agreement"
+    measure: str  # "top-1", "agreement", "the outputs' variance", or a metric's name
     drop: float
     standard_error: float
     samples: int
@@ -46,11 +46,20 @@ class Quantisation:
     layers: list[QuantisedLayer]  # the most harmful first
     budget: Budget | None = None
     harm_is_measured: bool = False  # at the model's output, and not estimated at the layer's
+    tuned_blocks: int = 0
+    is_slower: bool = False  # than fp32, on the CPU that it is for, and that was not allowed
 
     @property
     def share(self) -> float:
         """Of the multiply-adds, those that are quantised."""
         return sum(layer.share for layer in self.layers if not layer.reason)
+
+    @property
+    def failure(self) -> str:
+        """The verdict, if this step has failed."""
+        if self.budget and not self.budget.holds:
+            return "failed"
+        return "slower than fp32" if self.is_slower else ""
 
     def _sections(self) -> list[Section]:
         quantised = sum(not layer.reason for layer in self.layers)
@@ -60,11 +69,12 @@ class Quantisation:
             f"calibrated on {count_text(self.calibration_samples, 'sample')}; "
             f"{count_text(self.equalised, 'activation')} equalised"
         )
+        summary += f"; {count_text(self.tuned_blocks, 'block')} tuned" * bool(self.tuned_blocks)
         found = [Section("Quantisation", summary)]
         if budget := self.budget:
             summary = (
                 f"{'holds' if budget.holds else 'cannot hold'}: {budget.measure} drops by "
-                f"{budget.drop:.2f} points (standard error {budget.standard_error:.2f}) of "
+                f"{budget.drop:.3g} points (standard error {budget.standard_error:.2g}) of "
                 f"{budget.max_drop:g} allowed, on {count_text(budget.samples, 'unseen sample')}"
             )
             found.append(Section("Budget", summary, "good" if budget.holds else "bad"))
@@ -102,8 +112,7 @@ class QuantizeReport(Report):
         return self.parity is not None and self.parity.passed
 
     def _lead(self) -> list[Section]:
-        budget = self.quantisation and self.quantisation.budget
-        found = lead(self.path, self.parity, "failed" if budget and not budget.holds else "")
+        found = lead(self.path, self.parity, self.quantisation.failure if self.quantisation else "")
         fp32_size = self.folding.weight_bytes_after if self.quantisation else None
         return found + costs(self.bytes, fp32_size, self.latency)
 

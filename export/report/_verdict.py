@@ -42,15 +42,17 @@ def task_figures(accuracy: Accuracy | None, outputs: Sequence[Comparison]) -> li
 
 def costs(size: int | None, fp32_size: int | None, latency: Latency | None) -> list[Section]:
     """`fp32_size` is that of the weights, for a file that has them in another precision."""
-    if size is None:
-        return []
     beside = "" if fp32_size is None else f", beside {size_text(fp32_size)} in fp32"
-    found = [Section("Size", size_text(size) + beside)]
+    found = [] if size is None else [Section("Size", size_text(size) + beside)]
     if latency:
         beside = "" if latency.fp32_ms is None else f", beside {latency.fp32_ms:.3g} ms in fp32"
         where = f"at batch {latency.batch} on {latency.device}"
         where += f", which only emulates this file. {_PROFILE}" * latency.emulated
-        found.append(Section("Latency", f"{latency.ms:.3g} ms{beside}, {where}"))
-    elif fp32_size is not None:
+        is_slower = not latency.emulated and latency.ms > (latency.fp32_ms or latency.ms)
+        where += ", so it is no faster" * is_slower
+        found.append(
+            Section("Latency", f"{latency.ms:.3g} ms{beside}, {where}", "warn" * is_slower)
+        )
+    elif found and fp32_size is not None:
         found.append(Section("Latency", f"not measured. {_PROFILE}"))
     return found

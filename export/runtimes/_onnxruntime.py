@@ -87,6 +87,19 @@ def session_of(model: ir.Model, optimised: bool) -> Any:
         return cpu_session(folder / "model.onnx", optimised)
 
 
+def served_session(model: ir.Model, optimised_to: Path | None = None) -> Any:
+    """A default session on one thread. It can write out the graph that it runs."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    if optimised_to:
+        options.optimized_model_filepath = str(optimised_to)
+        key = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(key, f"{optimised_to.name}.data")
+    with scratch_folder() as folder, explained("ONNX Runtime cannot load the graph"):
+        save_onnx(model, path := folder / "model.onnx")
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
 def cpu_session(path: Path, optimised: bool) -> Any:
     """If `optimised`, it computes as a session with no options does."""
     options = onnxruntime.SessionOptions()

@@ -5,9 +5,8 @@ import torch
 
 from tests.export.engine.support import Net, images, trained, write_graph
 from tests.export.models import small_net
-from tests.export.quantised import patterns, pictures
+from tests.export.quantised import every_layer, patterns, pictures
 from trainops_export import Engine, build_engine, export, quantize
-from trainops_export.calibration import _harm
 from trainops_export.runtimes._backend import CannotRunHere
 
 
@@ -87,8 +86,7 @@ def quantised(float_patterns, tmp_path_factory):
     @functools.cache
     def make(precision, target):
         path, data = tmp_path_factory.mktemp("quantised") / "net.onnx", pictures(128)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_harm, "_MOST_IN_FLOATS", 0)
-            return path, quantize(float_patterns, path, data, precision=precision, target=target)
+        options = every_layer(target)
+        return path, quantize(float_patterns, path, data, precision=precision, **options)
 
     return lambda precision="int8", target="tensorrt": make(precision, target)

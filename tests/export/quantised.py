@@ -68,6 +68,12 @@ def run(path, x, as_written=False, optimised_to=None):
     return session.run(None, {session.get_inputs()[0].name: np.asarray(x)})[0]
 
 
+def every_layer(target="tensorrt"):
+    """Options under which neither accuracy nor speed returns a layer to floats."""
+    options = {"max_drop": 100, "metric": lambda outputs, target: 0}
+    return options | {"target": target, "allow_slower": target == "onnxruntime"}
+
+
 def quantised_graph(tmp_path, g, output, data, **options):
     onnx.save(g.model(output), tmp_path / "in.onnx")
     paths = tmp_path / "in.onnx", tmp_path / "out.onnx"

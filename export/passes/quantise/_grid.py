@@ -51,6 +51,12 @@ class Grid:
         step = (high - low) / 255
         return cls(step, round(-low / step), dtype)
 
+    def within(self, low: float, high: float) -> "Grid":
+        """Unsigned, and inside these ends: only then does ONNX Runtime drop a Clip before it."""
+        sides = (-low, self.zero), (high, 255 - self.zero)
+        most = min(end / count for end, count in sides if count) * (1 - 1e-5)
+        return Grid(min(self.step, most), self.zero, self.dtype)
+
     def rounded(self, x: np.ndarray) -> np.ndarray:
         return (
             codes(x / self.step + self.zero, self.dtype).astype(x.dtype) - self.zero

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph._marks import MODULE_KEY, STEP_KEY, layer_name
-from ...graph._nodes import add_initializer, optional_input, required_input
+from ...graph._nodes import add_initializer, append_after, node_like, optional_input, required_input
 from ._grid import Grid, codes, storable
 
 
@@ -17,6 +17,13 @@ class RoundedWeight:
     steps: np.ndarray  # one for each output channel
     axis: int
     bias: np.ndarray | None  # corrected
+
+    @property
+    def step_shape(self) -> list[int]:
+        return [-1 if axis == self.axis else 1 for axis in range(self.codes.ndim)]
+
+    def values(self) -> np.ndarray:
+        return self.codes.astype(np.float32) * self.steps.reshape(self.step_shape)
 
 
 def insert_pairs(uses: Sequence[tuple[ir.Node, int]], grid: Grid) -> None:
@@ -44,6 +51,30 @@ def insert_pairs(uses: Sequence[tuple[ir.Node, int]], grid: Grid) -> None:
 
 def insert_weight(node: ir.Node, weight: RoundedWeight) -> None:
     _feed(node, 1, weight.codes, weight.steps, weight.axis)
+
+
+def insert_table(node: ir.Node, table: RoundedWeight) -> None:
+    """Only the rows that are looked up become floats. A DQ would convert them all on each run."""
+    graph, y, rows = node.graph, node.outputs[0], required_input(node, 1)
+    assert graph is not None and y.dtype is not None
+    name, dtype = layer_name(node), y.dtype
+    node.replace_input_with(0, add_initializer(graph, f"{name}.weight.q", table.codes))
+    steps = add_initializer(graph, f"{name}.weight.step", table.steps[:, None])
+    own = _node("Gather", [steps, rows], ir.val(f"{y.name}.step", dtype), node)
+    graph.insert_before(node, own)
+    append_after(y, cast := node_like(y, "Cast", [y], {"to": int(dtype)}))
+    wide = cast.outputs[0]
+    append_after(wide, node_like(wide, "Mul", [wide, own.outputs[0]]))
+    y.type = ir.TensorType(ir.DataType.INT8)
+
+
+def input_step(node: ir.Node) -> np.ndarray:
+    """Of a node that reads from a DQ."""
+    dequantise = required_input(node).producer()
+    assert dequantise is not None
+    step = required_input(dequantise, 1).const_value
+    assert step is not None
+    return step.numpy()
 
 
 def insert_bias(node: ir.Node, index: int, bias: np.ndarray, steps: np.ndarray | None) -> None:

@@ -11,6 +11,7 @@ from ._grid import Scheme
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FP8_CHANNELS = 16  # TensorRT's FP8 convolutions take multiples of this
+_NARROWEST_ROW = 16  # of a table; below it, the steps take much of what the codes save
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Layer:
     def axis(self) -> int:
         """Of the weight's output channels."""
         return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB") else 1
+
+    @property
+    def input_axis(self) -> int:
+        """Of the input's channels, from the end."""
+        return 1 - self.weight.ndim
 
     @property
     def groups(self) -> int:
@@ -73,6 +79,26 @@ def products(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph if op_type(node) in PRODUCTS and node.outputs[0] in data]
 
 
+def tables(model: ir.Model) -> list[ir.Node]:
+    """The look-ups of an embedding whose table nothing else reads."""
+    data, found = on_data(model), []
+    for node in (node for node in model.graph if op_type(node) == "Gather"):
+        table = required_input(node).const_value
+        if table is None or table.dtype != ir.DataType.FLOAT or len(table.shape) != 2:
+            continue
+        is_own = node.outputs[0] in data and sole_reader(required_input(node))
+        if is_own and attribute(node, "axis", 0) == 0 and table.shape.numpy()[1] >= _NARROWEST_ROW:
+            found.append(node)
+    return found
+
+
+def rounded_inputs(node: ir.Node) -> tuple[int, ...]:
+    """The activations of a layer: none for a table, and both for a product in attention."""
+    if node.op_type == "Gather":
+        return ()
+    return (0, 1) if required_input(node, 1).const_value is None else (0,)
+
+
 def has_plain_weights(node: ir.Node) -> bool:
     """A constant fp32 weight, and nothing beside it that a `Layer` would overlook."""
     if op_type(node) not in PRODUCTS:
@@ -86,8 +112,13 @@ def has_plain_weights(node: ir.Node) -> bool:
     return options == (1, 1, 0) and ("Conv" in node.op_type or len(weight.shape) == 2)
 
 
-def obstacle(node: ir.Node, scheme: Scheme) -> str:
-    """Why the target would not run this product quantised, if it would not."""
+def obstacle(node: ir.Node, scheme: Scheme, data: set[ir.Value]) -> str:
+    """Why the target would not run this layer quantised, if it would not."""
+    if node.op_type == "Gather":
+        return "" if scheme.precision == "int8" else "tables are stored only in int8"
+    are_activations = all(v in data and v.dtype == ir.DataType.FLOAT for v in node.inputs)
+    if node.op_type == "MatMul" and are_activations:
+        return ""
     if not has_plain_weights(node):
         return "it has no constant weight of its own"
     layer = Layer(node)

@@ -10,7 +10,7 @@ from tests.export.models import assert_computes
 from tests.export.passes.fold.graphs import Graph
 from tests.export.quantised import File, error_of, patterns, pictures, quantised_graph, run
 from trainops_export import quantize
-from trainops_export.calibration import _harm, _quantiser
+from trainops_export.calibration import _quantiser
 from trainops_export.calibration._observe import observe
 from trainops_export.graph._onnx_file import load_onnx, save_onnx
 from trainops_export.graph._specs import input_specs

@@ -1,0 +1,155 @@
+"""Chooses the layers that are quantised: as many as keep the budget, and gain speed."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ..core._errors import ExportError
+from ..core._progress import step
+from ..graph._flow import after_selection
+from ..graph._marks import layer_name
+from ..load._samples import Samples
+from ..passes.quantise._layers import Layer, has_plain_weights, rounded_inputs
+from ..report import Budget, QuantisedLayer
+from ..runtimes._integer_kernels import in_integer_kernels
+from ..timing._race import Contestant, race
+from ._harm import Harm
+from ._measures import Measure
+from ._quantiser import Quantiser
+from ._tuning import tune
+
+_CLOSE = 0.01  # of the multiply-adds: the search ends between two choices that differ by less
+_MOST_TRIALS = 8  # once one holds
+_FAST = 2  # times fp32's speed, from which on no part is tried in floats
+_GAIN, _LEAST_GAIN_MS = 0.04, 0.02  # that a part in floats must save
+_PARTS = 4
+_HARMED_WORK, _HARMED_SAMPLES = 1e11, (8, 48)
+
+
+class Search:
+    def __init__(self, quantiser: Quantiser, measure: Measure, calibration: Samples) -> None:
+        self._quantiser, self._measure = quantiser, measure
+        self._reasons = dict(quantiser.reasons)
+        self._trials: dict[frozenset[ir.Node], Budget] = {}
+        self.tuned_blocks = 0
+        if not measure.sees_selected_rows:
+            picked = after_selection(quantiser.model)
+            unjudged = [node for node in self.layers if node.outputs[0].name in picked]
+            self._leave(unjudged, "its rows are picked by the data, so the budget cannot see it")
+        self._leave_unfused()
+        if self.budget.holds:
+            self._harm = Harm(quantiser, self.layers, quantiser.few(measure.samples))
+            return
+        self._harm = Harm(quantiser, self.layers, quantiser.few(calibration))
+        self.tuned_blocks = tune(quantiser, self.layers, calibration, self._harm)
+        if self.tuned_blocks:
+            self._trials.clear()
+        if not self.budget.holds:
+            self._return_harmful()
+
+    @property
+    def layers(self) -> list[ir.Node]:
+        return [node for node, reason in self._reasons.items() if not reason]
+
+    @property
+    def budget(self) -> Budget:
+        return self._trial(self.layers)
+
+    def return_slow(self, fp32: ir.Model, samples: Samples) -> None:
+        """Tries parts of the network in floats, one after the other, and keeps those that gain."""
+        with step("Timing the parts that may be faster in floats") as done:
+            best = Contestant(self._quantiser.build(self.layers)[0], samples)
+            own, exact = race(best, Contestant(fp32, samples))
+            parts = [] if exact > _FAST * own or own < 2 * _LEAST_GAIN_MS else list(self._parts())
+            for count, part in enumerate(parts, 1):
+                rest = [node for node in self.layers if node not in part]
+                if len(rest) < len(self.layers) and _has_product(rest):
+                    other = Contestant(self._quantiser.build(rest)[0], samples)
+                    if (
+                        all(_gains(*race(best, other)) for _ in range(2))
+                        and self._trial(rest).holds
+                    ):
+                        self._leave(part, "it is faster in floats")
+                        best = other
+                done(count / len(parts))
+
+    def result(self) -> ir.Model:
+        self._leave_unfused()
+        return self._quantiser.build(self.layers)[0]
+
+    def describe(self) -> list[QuantisedLayer]:
+        """The most harmful first."""
+        costs, found = self._quantiser.costs, []
+        for node, reason in self._reasons.items():
+            harm = self._harm.of(node) ** 0.5 if node in self._harm.layers else None
+            share = costs[node] / (sum(costs.values()) or 1)
+            found.append(QuantisedLayer(layer_name(node), node.op_type, share, harm, reason))
+        return sorted(found, key=lambda layer: -(layer.harm or 0))
+
+    def _leave(self, layers: list[ir.Node], reason: str) -> None:
+        self._reasons.update((node, reason) for node in layers if not self._reasons[node])
+        if not _has_product(self.layers):
+            raise ExportError(f"No layer of the model can be quantised: {reason}.")
+
+    def _leave_unfused(self) -> None:
+        """A layer that the runtime would multiply in floats has the harm of rounding for nothing."""
+        while self._quantiser.scheme.for_cpu:
+            model, twins = self._quantiser.build(self.layers)
+            own = {twins[node]: node for node in self.layers if rounded_inputs(node)}
+            fused = in_integer_kernels(model, list(own))
+            if len(fused) == len(own):
+                return
+            unfused = [node for twin, node in own.items() if twin not in fused]
+            self._leave(unfused, "ONNX Runtime runs it in no integer kernel")
+
+    def _trial(self, layers: list[ir.Node]) -> Budget:
+        if (key := frozenset(layers)) not in self._trials:
+            model = self._quantiser.build(layers)[0]
+            with step(f"Judging with {len(self._reasons) - len(layers)} layers in floats"):
+                self._trials[key] = self._measure.of(model)
+        return self._trials[key]
+
+    def _return_harmful(self) -> None:
+        """The harm that is left tells how far to go, and a bisection then gives some back."""
+        quantiser = self._quantiser
+        unseen = quantiser.affordable(self._measure.samples, _HARMED_WORK, *_HARMED_SAMPLES)
+        self._harm = Harm(quantiser, self.layers, unseen)  # these show clipping too
+        choices, harms = [self.layers], [self._harm.total]
+        for returned, left in self._harm.order():
+            if _has_product(rest := [node for node in choices[-1] if node not in returned]):
+                choices.append(rest)
+                harms.append(left)
+        failing, holding, most = -1, 0, len(choices) - 1
+        while not (budget := self._trial(choices[holding])).holds and holding < most:
+            enough = harms[holding] * budget.max_drop / budget.drop
+            guess = next((index for index, harm in enumerate(harms) if harm <= enough), most)
+            failing, holding = holding, min(max(guess, holding + 1 + holding // 3), most)
+        work = [sum(quantiser.costs[node] for node in layers) for layers in choices]
+        for _ in range(_MOST_TRIALS if budget.holds else 0):
+            is_close = work[failing] - work[holding] < _CLOSE * work[0]
+            if holding - failing <= 1 + is_close * holding // 4:
+                break
+            middle = (failing + holding) // 2
+            holds = self._trial(choices[middle]).holds
+            failing, holding = (failing, middle) if holds else (middle, holding)
+        returned = [node for node in self.layers if node not in choices[holding]]
+        self._leave(returned, "the accuracy budget needs it")
+
+    def _parts(self) -> Iterator[list[ir.Node]]:
+        """Kinds of layers that often lose, and then runs of layers."""
+        layers = [node for node in self.layers if rounded_inputs(node)]
+        grouped = [Layer(n) for n in layers if has_plain_weights(n) and Layer(n).groups > 1]
+        yield [node for node in layers if len(rounded_inputs(node)) == 2]
+        yield [layer.node for layer in grouped if not layer.is_depthwise]
+        yield [layer.node for layer in grouped if layer.is_depthwise]
+        yield layers[:1]
+        size = -(-len(layers) // _PARTS)
+        yield from (layers[start : start + size] for start in range(0, len(layers), size))
+
+
+def _gains(before: float, after: float) -> bool:
+    return before - after > max(_GAIN * before, _LEAST_GAIN_MS)
+
+
+def _has_product(layers: list[ir.Node]) -> bool:
+    return any(map(rounded_inputs, layers))
