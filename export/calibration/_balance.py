@@ -27,7 +27,9 @@ from ._observe import Seen
 from ._ranges import GATE_REACH
 from ._sums import summands
 
-_POWERS = (0, 0.25, 0.5, 0.75, 1)
+_POWERS = (0.25, 0.5, 0.75, 1)
+_GIVE_CODES = ("Conv", "Relu", "Clip", "MaxPool", "AveragePool", "Concat")
+_BELOW = 4
 _WIDEST = 256  # a channel that the data left silent may yet speak
 _WORTH_IT, _WORTH_A_NODE = 0.9, 0.5  # of the noise's power
 
@@ -102,12 +104,18 @@ class Balance:
         if norm:
             factors = np.ones(len(shift)) if factors is None else factors
             rescale_in_norm(norm, layers, factors, shift)
-        elif factors is not None:
+        elif factors is not None and self._has_room_for_a_node(value, layers):
             value = rescale_input(layers, factors)
         else:
             return
         self._seen[value] = own.divided(factors)
         self.count += 1
+
+    def _has_room_for_a_node(self, value: ir.Value, layers: list[Layer]) -> bool:
+        """TensorRT passes codes on from these, and a picture's channels are even enough."""
+        if value.is_graph_input():
+            return layers[0].node.op_type != "Conv"
+        return self._scheme.for_cpu or op_type(value.producer()) not in _GIVE_CODES
 
     def _even_output(self, layer: Layer) -> None:
         value = layer.node.outputs[0]
@@ -126,23 +134,37 @@ class Balance:
     def _best_factors(
         self, layers: list[Layer], sources: list[list[Seen]], adds_nodes: bool
     ) -> np.ndarray | None:
-        candidates = np.stack([shares**power for shares in _shares(sources) for power in _POWERS])
+        candidates = np.stack([shares**power for shares in _shares(sources, self._scheme) for power in _POWERS])
+        candidates = np.concatenate([np.ones_like(candidates[:1]), candidates])
         pairs = zip(layers, sources, strict=True)
         noise = np.sum([_noise(x, parts, candidates, self._scheme) for x, parts in pairs], 0)
         enough = _WORTH_A_NODE if adds_nodes else _WORTH_IT
         return candidates[noise.argmin()] if noise.min() < enough * noise[0] else None
 
 
-def _shares(sources: list[list[Seen]]) -> Iterator[np.ndarray]:
-    """How far each channel reaches: in the layers' inputs, and then in their summands too."""
-    for depth in sorted({1, max(map(len, sources))}):
-        relative = [
-            part.likely_reach / (parts[0].likely_reach.max() or 1)
-            for parts in sources
-            for part in parts[:depth]
-        ]
-        shares = np.max(relative, axis=0)
-        yield (shares / (shares.max() or 1)).clip(1 / _WIDEST)
+def _shares(sources: list[list[Seen]], scheme: Scheme) -> Iterator[np.ndarray]:
+    """How far each channel reaches: in the layers' inputs, and then in their summands too.
+
+    Unsigned codes share a zero point, so a few negative channels can take half of all channels'
+    codes. It may be better to leave those less.
+    """
+    is_signed = any(part.low.min() < 0 for parts in sources for part in parts)
+    for below in (1, _BELOW) if scheme.for_cpu and is_signed else (1,):
+        for depth in sorted({1, max(map(len, sources))}):
+            relative = [
+                (_extents(part, 1) * [[below], [1]]).max(0) / (parts[0].likely_reach.max() or 1)
+                for parts in sources
+                for part in parts[:depth]
+            ]
+            shares = np.max(relative, axis=0)
+            yield (shares / (shares.max() or 1)).clip(1 / _WIDEST)
+
+
+def _extents(seen: Seen, caution: float) -> np.ndarray:
+    """How far each channel goes below zero, and above."""
+    room = caution * (seen.likely_reach - seen.reach)
+    down = np.minimum(room - seen.low, -seen.least) * (seen.low.min() < 0)
+    return np.stack([down, seen.high + room]).clip(0)
 
 
 def _noise(layer: Layer, parts: list[Seen], candidates: np.ndarray, scheme: Scheme) -> np.ndarray:
@@ -154,17 +176,13 @@ def _noise(layer: Layer, parts: list[Seen], candidates: np.ndarray, scheme: Sche
     signal = np.einsum("goi,gi->go", energy, variance)
     signal = signal + 0.01 * signal.mean() + 1e-30  # a silent output counts for little
     limit = PAIR_LIMIT / 2 if scheme.limits_pairs(layer.is_depthwise) else scheme.weight_limit
-    found, own_steps = [], np.stack([_own_steps(part, scheme) for part in parts])
+    found, extents = [], np.stack([_extents(part, 0.5) for part in parts])
     for factors in candidates:
-        step, factors = np.linalg.norm((own_steps / factors).max(1)), factors.reshape(by_group)
+        ends = (extents / factors).max(2)
+        step = np.linalg.norm(ends.sum(1) / 255 if scheme.for_cpu else ends.max(1) / 127)
+        factors = factors.reshape(by_group)
         of_input = step**2 * np.einsum("goi,gi->go", energy, active * factors**2)
         steps = (largest * factors[:, None]).max(2) / limit
         of_weight = steps**2 * matrix.shape[3] * (variance / factors**2).sum(1, keepdims=True)
         found.append(float(((of_input + of_weight) / signal).mean()))
     return np.array(found)
-
-
-def _own_steps(seen: Seen, scheme: Scheme) -> np.ndarray:
-    """The step that each channel would have alone."""
-    levels = 255 if scheme.for_cpu and seen.low.min() >= 0 else 127
-    return (seen.reach + seen.likely_reach) / 2 / levels

@@ -50,8 +50,8 @@ class Harm:
         values = (value for value, owners in self._owners.items() if layer in owners)
         return self.of_weights[layer] + sum(self.of_values[value] for value in values)
 
-    def order(self) -> list[tuple[list[ir.Node], float]]:
-        """Steps that return layers to floats, each with the harm that is left after it.
+    def order(self) -> list[tuple[list[ir.Node], float, float]]:
+        """Steps that return layers to floats, each with the harm that is left after it and its cost.
 
         Each takes away the most harm for its cost. A value is rounded until all of its owners are
         in floats, so those go together.
@@ -74,7 +74,8 @@ class Harm:
                 gains[group] = sum(by_owners[g] for g in inside) / sum(costs[n] for n in group)
             best = max(gains, key=lambda group: gains[group])
             harms = [(owners - best, harm) for owners, harm in harms if owners - best]
-            steps.append(([node for node in left if node in best], sum(h for _, h in harms)))
+            returned = [node for node in left if node in best]
+            steps.append((returned, sum(h for _, h in harms), sum(costs[n] for n in returned)))
             left = {node: None for node in left if node not in best}
         return steps
 

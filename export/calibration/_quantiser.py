@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ..core._errors import ExportError, listing
 from ..core._progress import step
 from ..graph._flow import on_data
-from ..graph._marks import Mark, layer_name
+from ..graph._marks import SHARE_KEY, Mark, layer_name
 from ..graph._nodes import op_type, required_input
 from ..graph._terms import read_terms, write_terms
 from ..load._samples import Samples
@@ -107,6 +107,9 @@ class Quantiser:
         """Those that can be quantised: the products in order, and then the tables."""
         return [node for node, reason in self.reasons.items() if not reason]
 
+    def share_of(self, layer: ir.Node) -> float:
+        return self.costs[layer] / (sum(self.costs.values()) or 1)
+
     def affordable(self, samples: Samples, work: float, least: int, most: int) -> Samples:
         """As many as take about so many multiply-adds."""
         count = int(work / (sum(self.costs.values()) or 1))
@@ -146,6 +149,8 @@ class Quantiser:
             insert_pairs([(twins[node], index) for node, index in uses if node in twins], grid)
         for node, weight in rounding.weights.items():
             self._insert(node, twins, weight)
+        for node in (node for node in layers if node in twins):
+            twins[node].metadata_props[SHARE_KEY] = f"{self.share_of(node):.6g}"
         for node in rounding.placement.followers:
             if op_type(node) == "HardSigmoid" or scaled_gate(node):
                 write_as_conv(twins[node])

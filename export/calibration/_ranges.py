@@ -14,7 +14,7 @@ from ._observe import Seen
 
 _BINS = 4096
 _SHARES = np.geomspace(1, 1 / 32, 81)  # of the largest value
-_RISK, _MOST_ROOM = 5e-5, 8  # the harm at which a range gets just the room that its tail suggests
+_RISK, _MOST_ROOM = 4e-5, 8  # of the outputs' variance, for a light tail
 # Beyond these, the function no longer tells its inputs apart.
 _FLAT_OUTSIDE = {"HardSwish": (-3, np.inf), "Sigmoid": (-9, 9), "Gelu": (-4, np.inf)}
 _LOWEST, _LOWEST_SILU = {"Gelu": -0.171, "HardSwish": -0.375}, -0.279
@@ -41,9 +41,9 @@ def best_grid(
         ends = min(((ends[0], high * share) for share in _SHARES), key=error)
     room = max(seen[value].headroom for value in values)
     if dtype != FP8 and (sensitivity := sum(sensitivities.get(value, 0) for value in values)):
-        # Rounding costs harm * room^2, and the clipping of unseen samples about 1 / room^2.
+        # Widened by k, rounding costs harm * k^2, and clipping unseen samples risk / k^2.
         harm = sensitivity * Grid.over(*ends, dtype).step ** 2 / 12
-        room = max(min(room * (_RISK / harm) ** 0.25, room**3, _MOST_ROOM), 1)
+        room = max(min((_RISK * room / harm) ** 0.25, room**3, _MOST_ROOM), 1)
     least, most = min(seen[v].least.min() for v in values), max(seen[v].most.max() for v in values)
     grid = Grid.over(float(max(ends[0] * room, least)), float(min(ends[1] * room, most)), dtype)
     return within_clips(grid, values)

@@ -23,11 +23,15 @@ _MOST_TRIALS = 8  # once one holds
 _FAST = 2  # times fp32's speed, from which on no part is tried in floats
 _GAIN, _LEAST_GAIN_MS = 0.04, 0.02  # that a part in floats must save
 _PARTS = 4
-_HARMED_WORK, _HARMED_SAMPLES = 1e11, (8, 48)
+_HARMED_WORK, _HARMED_SAMPLES = 5e10, (6, 48)
+_DEAR = 0.1  # of the outputs' variance, for all multiply-adds
+_SPARED = "it does much harm for its size"
 
 
 class Search:
-    def __init__(self, quantiser: Quantiser, measure: Measure, calibration: Samples) -> None:
+    """If it `spares`, layers that do much harm for their size stay in floats within the budget too."""
+
+    def __init__(self, quantiser: Quantiser, measure: Measure, calibration: Samples, spares: bool) -> None:
         self._quantiser, self._measure = quantiser, measure
         self._reasons = dict(quantiser.reasons)
         self._trials: dict[frozenset[ir.Node], Budget] = {}
@@ -37,15 +41,14 @@ class Search:
             unjudged = [node for node in self.layers if node.outputs[0].name in picked]
             self._leave(unjudged, "its rows are picked by the data, so the budget cannot see it")
         self._leave_unfused()
-        if self.budget.holds:
-            self._harm = Harm(quantiser, self.layers, quantiser.few(measure.samples))
-            return
-        self._harm = Harm(quantiser, self.layers, quantiser.few(calibration))
-        self.tuned_blocks = tune(quantiser, self.layers, calibration, self._harm)
-        if self.tuned_blocks:
-            self._trials.clear()
         if not self.budget.holds:
-            self._return_harmful()
+            harm = Harm(quantiser, self.layers, quantiser.few(calibration))
+            self.tuned_blocks = tune(quantiser, self.layers, calibration, harm)
+            if self.tuned_blocks:
+                self._trials.clear()
+        unseen = quantiser.affordable(measure.samples, _HARMED_WORK, *_HARMED_SAMPLES)
+        self._harm = Harm(quantiser, self.layers, unseen)  # these show clipping too
+        self._return_harmful(spares)
 
     @property
     def layers(self) -> list[ir.Node]:
@@ -79,10 +82,10 @@ class Search:
 
     def describe(self) -> list[QuantisedLayer]:
         """The most harmful first."""
-        costs, found = self._quantiser.costs, []
+        found = []
         for node, reason in self._reasons.items():
             harm = self._harm.of(node) ** 0.5 if node in self._harm.layers else None
-            share = costs[node] / (sum(costs.values()) or 1)
+            share = self._quantiser.share_of(node)
             found.append(QuantisedLayer(layer_name(node), node.op_type, share, harm, reason))
         return sorted(found, key=lambda layer: -(layer.harm or 0))
 
@@ -109,22 +112,20 @@ class Search:
                 self._trials[key] = self._measure.of(model)
         return self._trials[key]
 
-    def _return_harmful(self) -> None:
+    def _return_harmful(self, spares: bool) -> None:
         """The harm that is left tells how far to go, and a bisection then gives some back."""
-        quantiser = self._quantiser
-        unseen = quantiser.affordable(self._measure.samples, _HARMED_WORK, *_HARMED_SAMPLES)
-        self._harm = Harm(quantiser, self.layers, unseen)  # these show clipping too
-        choices, harms = [self.layers], [self._harm.total]
-        for returned, left in self._harm.order():
+        choices, harms, cheap = [self.layers], [self._harm.total], 0
+        for returned, left, cost in self._harm.order():
             if _has_product(rest := [node for node in choices[-1] if node not in returned]):
+                cheap += spares and cheap == len(choices) - 1 and harms[-1] - left > _DEAR * cost
                 choices.append(rest)
                 harms.append(left)
-        failing, holding, most = -1, 0, len(choices) - 1
+        failing, holding, most = cheap - 1, cheap, len(choices) - 1
         while not (budget := self._trial(choices[holding])).holds and holding < most:
             enough = harms[holding] * budget.max_drop / budget.drop
             guess = next((index for index, harm in enumerate(harms) if harm <= enough), most)
             failing, holding = holding, min(max(guess, holding + 1 + holding // 3), most)
-        work = [sum(quantiser.costs[node] for node in layers) for layers in choices]
+        work = [sum(self._quantiser.costs[node] for node in layers) for layers in choices]
         for _ in range(_MOST_TRIALS if budget.holds else 0):
             is_close = work[failing] - work[holding] < _CLOSE * work[0]
             if holding - failing <= 1 + is_close * holding // 4:
@@ -132,8 +133,8 @@ class Search:
             middle = (failing + holding) // 2
             holds = self._trial(choices[middle]).holds
             failing, holding = (failing, middle) if holds else (middle, holding)
-        returned = [node for node in self.layers if node not in choices[holding]]
-        self._leave(returned, "the accuracy budget needs it")
+        for index, reason in (cheap, _SPARED), (holding, "the accuracy budget needs it"):
+            self._leave([node for node in self.layers if node not in choices[index]], reason)
 
     def _parts(self) -> Iterator[list[ir.Node]]:
         """Kinds of layers that often lose, and then runs of layers."""

@@ -12,6 +12,7 @@ from ..passes.quantise._layers import Layer
 from ._feedback import round_with_feedback
 from ._observe import Seen
 
+_STRETCHES = np.linspace(1, 1.25, 48)
 _BIAS_CODES = 2**30  # int32, with room for the products
 
 
@@ -26,7 +27,10 @@ def round_layer(
             steps = np.maximum(steps, np.partition(signed, -2)[:, -2:].sum(1) / (PAIR_LIMIT - 2))
     if scheme.for_cpu:  # a nearly silent channel's bias must still fit
         steps = np.maximum(steps, np.abs(bias) / (grid.step * _BIAS_CODES))
-    steps = storable(np.where(steps > 0, steps, 1), float_type)
+    steps, among_taps = np.where(steps > 0, steps, 1), _among_taps(layer, seen)
+    if layer.is_depthwise and scheme.precision == "int8":
+        steps = _luckiest(rows, steps, among_taps, float_type)
+    steps = storable(steps, float_type)
     each = steps.astype(np.float32).reshape(layer.groups, -1, 1, 1)
     dtype, in_steps = FP8 if scheme.precision == "fp8" else np.int8, exact / each
 
@@ -34,7 +38,6 @@ def round_layer(
         x = np.minimum(np.maximum(x, -limit), limit)
         return x.astype(FP8).astype(np.float32) if dtype == FP8 else np.rint(x)
 
-    among_taps = _among_taps(layer, seen)
     in_steps = round_with_feedback(in_steps, among_taps, seen, nearest)
     if has_pairs:
         in_steps = within_pair_limit(in_steps.reshape(rows.shape)).reshape(exact.shape)
@@ -48,6 +51,16 @@ def round_layer(
     corrects = layer.bias_place() is not None and layer.node.op_type != "ConvTranspose"
     corrected = bias - drift if corrects else None
     return RoundedWeight(layer.from_matrix(stored), steps, layer.axis, corrected)
+
+
+def _luckiest(
+    rows: np.ndarray, steps: np.ndarray, among_taps: np.ndarray, float_type: Any
+) -> np.ndarray:
+    """A few weights lie much closer to the codes of some steps than to those of others."""
+    candidates = storable(steps * _STRETCHES[:, None], float_type).astype(np.float32)[..., None]
+    errors = np.rint(rows / candidates) * candidates - rows
+    best = ((errors @ among_taps) * errors).sum(2).argmin(0)
+    return candidates[best, np.arange(len(rows)), 0]
 
 
 def round_table(table: np.ndarray, float_type: Any) -> RoundedWeight:

@@ -175,7 +175,7 @@ def quantised(
     quantiser = Quantiser(
         model, calibration, scheme, settings.float_precision, settings.cast_io, settings.keep_float
     )
-    search = Search(quantiser, measure, calibration)
+    search = Search(quantiser, measure, calibration, spares=settings.max_drop is None)
     if scheme.for_cpu and search.budget.holds and not settings.allow_slower:
         search.return_slow(fp32, samples)
     result, report.kept_in_fp32 = search.result(), quantiser.kept_in_fp32

@@ -19,6 +19,7 @@ from ..graph._terms import read_terms
 from ..passes.tensorrt._respell import respell_for_tensorrt
 from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
+from ._kernels import quantised_share
 from ._process import run_builder
 from ._profile import Range, parse_range, profile_shapes, resolve_profile
 from ._record import read_record, record_path, sha256
@@ -111,6 +112,7 @@ def build_engine(
             conditions=read_terms(model).conditions,
             turing=turing,
             padded=padded,
+            quantised_share=quantised_share(respelled, draft) if quantised_as(model) else None,
         )
         report.save(record_path(draft))
         parity = check and replace(check(draft), artifact=str(engine))

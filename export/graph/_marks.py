@@ -17,6 +17,7 @@ VERSION = 2  # adds `scale`. A file with no scale is written as version 1, for o
 MARKS_KEY = "trainops.layers"  # on the model
 MODULE_KEY = "trainops.module"  # on a node: the module that it came from
 FOLDED_KEY = "trainops.folded"  # on a node: the batch norms inside it, one a line
+SHARE_KEY = "trainops.share"  # on a quantised layer: its share of all multiply-adds
 STEP_KEY = "trainops.step"  # on a QuantizeLinear: the step that calibration chose
 
 

@@ -29,6 +29,7 @@ class EngineReport(Report):
     conditions: list[Condition] = field(default_factory=list)  # those of the ONNX file
     turing: bool = False
     padded: list[PaddedOutput] = field(default_factory=list)
+    quantised_share: float | None = None  # of the multiply-adds, as the plan's kernels have it
 
     @property
     def status(self) -> str:
@@ -45,6 +46,7 @@ class EngineReport(Report):
         more = {
             "Cards": cards if self.tensorrt == "tensorrt-rtx" else "",
             "Right only where": rules,
+            "Kernels": self._kernels() if self.precision in ("int8", "fp8") else "",
         }
         return {
             "Engine": f"{self.path} ({self.bytes / 2**20:,.2f} MiB): {self.status}",
@@ -54,6 +56,11 @@ class EngineReport(Report):
             "Profile": ", ".join(ranges) or "fixed shapes",
             "Plugins": ", ".join(self.plugins) or "none",
         } | {name: fact for name, fact in more.items() if fact}
+
+    def _kernels(self) -> str:
+        if self.quantised_share is None:
+            return f"their share in {self.precision} is unknown"
+        return f"{self.quantised_share:.1%} of the multiply-adds in {self.precision}"
 
     def _lead(self) -> list[Section]:
         return lead(self.path, self.parity, self.status)

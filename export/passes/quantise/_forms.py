@@ -1,4 +1,4 @@
-"""Rewrites a folded graph, exactly, into the forms that have integer kernels or need less rounding."""
+"""Rewrites a folded graph, exactly, into forms that have integer kernels or need less rounding."""
 
 import math
 
@@ -19,6 +19,7 @@ from ...graph._nodes import (
     required_input,
     sole_reader,
 )
+from ._depthwise import pad_depthwise
 from ._grid import Scheme
 from ._layers import Layer, has_plain_weights
 
@@ -47,6 +48,7 @@ def choose_forms(model: ir.Model, scheme: Scheme) -> None:
         if source and op_type(source) == "Conv":
             append_after(value, node_like(value, "Identity", [value]))
     passes.RemoveUnusedNodesPass()(model)
+    pad_depthwise(model)
     passes.NameFixPass()(model)
 
 

@@ -66,13 +66,14 @@ def write_as_conv(node: ir.Node) -> None:
     x, graph = required_input(node), node.graph
     assert graph is not None
     gate, factors = node, np.ones(channels := channels_of(x))
-    if following := scaled_gate(node):
-        gate, factors = following, required_input(node, 1).const_value.numpy().ravel()  # type: ignore[union-attr]
+    if node.op_type == "Mul":
+        factors = required_input(node, 1).const_value.numpy().ravel()  # type: ignore[union-attr]
+        gate = sole_reader(node.outputs[0]) or node  # or the Q before a sigmoid
     is_hard = gate.op_type == "HardSigmoid"
     slope, offset = (attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5))
     steps = storable(factors * (slope if is_hard else 1) / 127, np.float32)
     codes = np.full((channels, *[1] * (len(x.shape or ()) - 1)), 127, np.int8)
-    if following and is_hard:
+    if is_hard and gate is not node:
         gate.outputs[0].replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
         remove(gate)
         node.outputs[0].name = gate.outputs[0].name
