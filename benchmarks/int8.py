@@ -1,15 +1,16 @@
-"""INT8 beside onnxruntime.quantization and, if `nvidia-modelopt[onnx]` is installed, ModelOpt.
+"""INT8 beside onnxruntime.quantization and, if they are installed, ModelOpt and NNCF.
 
 TRAINOPS_PHOTOS names a folder of ImageNet photographs, each named by its class: 007.jpg.
-RepVGG needs Debian's `dataset-fashion-mnist`, or its files in $FASHION_MNIST.
 TRAINOPS_BENCHMARK_CACHE keeps trained weights, the peers' files and finished rows between runs.
+Delete its `*.rows.json` to measure trainops again.
 """
 
-import hashlib
 import json
+import math
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,35 +20,29 @@ import onnxruntime
 import torch
 
 import trainops_export
-from benchmarks.folding import latencies, seconds
+from benchmarks import int8_others
+from benchmarks.folding import latencies
 from benchmarks.int8_peers import peers
-from benchmarks.int8_tasks import (
-    CALIBRATION,
-    JUDGED_FASHION,
-    PRETRAINED,
-    TRAINED,
-    Task,
-    photographs,
-    task_of,
-)
+from benchmarks.int8_tasks import CLASSIFIERS, GIVEN, Task, task_of
 from benchmarks.table import Table
 
 Rows = list[list[dict[str, Any]]]  # for each table
+HAS_VNNI = "vnni" in Path("/proc/cpuinfo").read_text()
+LARGE = 100e6  # bytes of a file that only onnxruntime.quantization is compared on
 
 
-def scores(path: Path, images: np.ndarray, as_served: bool = False) -> np.ndarray:
+def scores(path: Path, images: np.ndarray, as_written: bool = False) -> np.ndarray:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    if not as_served:
+    if as_written:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    batches = np.array_split(images, max(images.size // 2**18, 1))
-    return np.concatenate([session.run(None, {"x": x})[0] for x in batches if len(x)])
+    return np.concatenate([session.run(None, {"x": x[None]})[0] for x in images])
 
 
-def kept_scores(path: Path, images: np.ndarray) -> np.ndarray:
+def kept_scores(path: Path, images: np.ndarray, as_written: bool = False) -> np.ndarray:
     if not (file := path.with_suffix(".npy")).exists():
-        np.save(file, scores(path, images))
+        np.save(file, scores(path, images, as_written))
     return np.load(file)
 
 
@@ -58,81 +53,71 @@ def others(task: Task, cache: Path) -> tuple[Path, dict[tuple[str, str], Path]]:
         trainops_export.export(task.model, task.images[:1], source, opset=19, check=False)
     kept_scores(source, task.images)
     for (target, name), quantise in peers().items():
-        path = files[target, name] = cache / f"{task.name}.{target}.{name}.onnx"
-        if not path.exists():
-            quantise(source, path, task.calibration)
-        kept_scores(path, task.images)
+        if source.stat().st_size < LARGE or name == "onnxruntime.quantization":
+            path = files[target, name] = cache / f"{task.name}.{target}.{name}.onnx"
+            if not path.exists():
+                quantise(source, path, task.calibration)
+            kept_scores(path, task.images, as_written=target == "tensorrt" or not HAS_VNNI)
     return source, files
 
 
 def figures(found: np.ndarray, exact: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    top1, before = (100 * float(np.mean(y.argmax(1) == labels)) for y in (found, exact))
+    losses = 100 * ((exact.argmax(1) == labels).astype(int) - (found.argmax(1) == labels))
     return {
-        "Top-1": f"{top1:.2f}",
-        "Lost": f"{before - top1:.2f}",
-        "Agreement": f"{100 * np.mean(found.argmax(1) == exact.argmax(1)):.2f}",
+        "Top-1": f"{100 * np.mean(found.argmax(1) == labels):.1f}",
+        "Lost": f"{losses.mean():.1f} ± {losses.std(ddof=1) / math.sqrt(len(losses)):.1f}",
+        "Agreement": f"{100 * np.mean(found.argmax(1) == exact.argmax(1)):.1f}",
         "Logit error": f"{100 * np.linalg.norm(found - exact) / np.linalg.norm(exact):.1f}",
     }
 
 
-def engine_bytes(path: Path, folder: Path) -> int:
-    return trainops_export.build_engine(path, folder / "model.engine", batch=1).bytes
-
-
-def whole_command(task: Task, folder: Path) -> float:
-    """Processor seconds from the model and 256 pictures to a verified file."""
-    (pictures := folder / "pictures").mkdir()
-    for file in photographs()[:256]:
-        (pictures / file.name).symlink_to(file.resolve())
-    export = partial(trainops_export.export, task.model, None, folder / "whole.onnx")
-    return seconds(partial(export, data=pictures, precision="int8"))
-
-
-def measure(task: Task, cache: Path, folder: Path) -> Rows:
-    accuracy, costs = [], []
+def classifier(name: str, cache: Path, folder: Path) -> Rows:
+    task, rows = task_of(name), []
     source, files = others(task, cache)
     exact = kept_scores(source, task.images)
     for target in "onnxruntime", "tensorrt":
         path, start = folder / f"{target}.onnx", time.process_time()
-        report = trainops_export.quantize(
-            source, path, task.calibration, target=target, check=False
-        )
-        assert report.quantisation is not None
-        own = {
-            "INT8 share": 100 * report.quantisation.share,
-            "Seconds": time.process_time() - start,
-        }
-        results = {"trainops": scores(path, task.images, as_served=True)}
-        results |= {
-            n: kept_scores(file, task.images) for (t, n), file in files.items() if t == target
-        }
-        for name, found in results.items():
-            row: dict[str, Any] = {"Model": task.name, "Target": target, "By": name}
-            row |= figures(found, exact, task.labels) | (own if name == "trainops" else {})
-            accuracy.append(row)
-            print(row, flush=True)
-    if task.name in PRETRAINED:
-        peer = files["onnxruntime", "onnxruntime.quantization"]
-        times = latencies([source, peer, folder / "onnxruntime.onnx"])
-        cost: dict[str, Any] = {"Model": task.name}
-        cost |= dict(zip(["fp32, ms", "Peer, ms", "trainops, ms"], times, strict=True))
-        cost["Engine size"] = engine_bytes(folder / "tensorrt.onnx", folder) / engine_bytes(
-            source, folder
-        )
-        cost["256 pictures, s"] = whole_command(task, folder) if "50" in task.name else None
-        costs.append(cost)
-        print(cost, flush=True)
-    return [accuracy, costs]
+        quantise = partial(trainops_export.quantize, source, path, task.calibration, check=False)
+        try:
+            found, by = quantise(target=target).quantisation, "trainops"
+        except trainops_export.ParityError:  # which raises again unless it was only slower
+            start = time.process_time()
+            found = quantise(target=target, allow_slower=True).quantisation
+            by = "trainops, `--allow-slower`"
+        assert found is not None
+        own = {"INT8 share": 100 * found.share, "Seconds": time.process_time() - start}
+        paths = {by: path} | {n: file for (t, n), file in files.items() if t == target}
+        times = latencies([source, *paths.values()]) if target == "onnxruntime" else None
+        for index, (tool, file) in enumerate(paths.items(), 1):
+            row: dict[str, Any] = {"Model": name, "Target": target, "By": tool}
+            row |= figures(kept_scores(file, task.images), exact, task.labels)
+            row["Speed-up"] = times[0] / times[index] if times else None
+            rows.append(row | (own if tool == by else {}))
+    trainops_export.export(
+        task.model, task.images[:1], folder / "fp16.onnx", precision="fp16", check=False
+    )
+    half, small = (
+        trainops_export.build_engine(folder / f"{stem}.onnx", folder / f"{stem}.engine")
+        for stem in ("fp16", "tensorrt")
+    )
+    engine = {"Model": name, "fp16": half.bytes / 1e6, "INT8": small.bytes / 1e6}
+    return [rows, [engine | {"INT8 share": 100 * (small.quantised_share or 0)}], []]
 
 
-def rows_of(name: str, cache: Path) -> Rows:
-    """Kept until trainops' code changes, so that a run which was stopped goes on."""
-    sources = sorted(Path(trainops_export.__file__).parent.rglob("*.py"))
-    version = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
-    if not (file := cache / f"{name}.{version}.json").exists():
+def rows_of(name: str, measure: Callable[[Path], Rows], cache: Path) -> Rows:
+    if not (file := cache / f"{name}.rows.json").exists():
         with tempfile.TemporaryDirectory() as folder:
-            file.write_text(json.dumps(measure(task_of(name, cache), cache, Path(folder))))
+            file.write_text(json.dumps(measure(Path(folder))))
+    print(file.read_text(), flush=True)
     return json.loads(file.read_text())
+
+
+def jobs(cache: Path) -> dict[str, Callable[[Path], Rows]]:
+    def other(name: str, folder: Path) -> Rows:
+        return [[], [], [int8_others.measure(name, folder)]]
+
+    found = {name: partial(classifier, name, cache) for name in CLASSIFIERS}
+    return {**found, **{name: partial(other, name) for name in int8_others.NAMES}}
 
 
 def run() -> list[Table]:
@@ -140,29 +125,27 @@ def run() -> list[Table]:
     if "TRAINOPS_PHOTOS" not in os.environ:
         raise SystemExit(__doc__)
     accuracy = Table(
-        "INT8: accuracy in percent, and points lost against fp32",
-        f"All but RepVGG are pretrained. {CALIBRATION} of 500 ImageNet photographs (Deng et al., "
-        "2009) calibrate, and the others judge, so one picture is 0.23 points: agreement and the "
-        "logits' relative error are the steadier figures. RepVGG is trained for one "
-        f"epoch on Fashion-MNIST (Xiao et al., 2017) at 32x32, calibrated on {4 * CALIBRATION} "
-        f"training pictures and judged on {JUDGED_FASHION:,} test pictures. There is no accuracy "
-        "budget. The peers have their default calibration, with weights for each channel. "
-        "trainops' files run in a default session. The peers' are rounded as written and "
-        "multiplied as floats, which spares the peer the overflow of a CPU without VNNI. The share "
-        "is of the multiply-adds, and the seconds are the processor's, without verification.",
+        "INT8: pretrained classifiers, in percent",
+        f"Each tool gets {GIVEN} of 500 ImageNet photographs (Deng et al., 2009), and the others "
+        "judge. The points lost against fp32 have their standard error; agreement and the logits' "
+        "relative error are steadier. All settings are the defaults, with weights for each channel "
+        "and NNCF's mode for transformers. ModelOpt and NNCF were not run on ViT-B. Files for "
+        "TensorRT are rounded as written and multiplied as floats. The speed-up over fp32 is the "
+        "median at batch 1 on one thread of ONNX Runtime, on a CPU "
+        f"{'with' if HAS_VNNI else '**without**'} VNNI. The share is of the multiply-adds, and the "
+        "seconds are the processor's, without parity. No constant of trainops was fitted to these "
+        "networks.",
     )
-    has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
-    costs = Table(
-        "INT8: latency, size of the engine, and time to export",
-        "Latency is processor time at batch 1 on one thread of ONNX Runtime's CPU provider, beside "
-        f"`onnxruntime.quantization`, on a CPU {'with' if has_vnni else '**without**'} VNNI. The "
-        "size is that of the TensorRT-RTX engine over the fp32 one's. The last column is the "
-        "processor time of `export` from the model and a folder to a verified INT8 file.",
+    engines = Table(
+        "INT8: engines, in MB",
+        "Built by TensorRT-RTX from the files above, and not run. The share is that of the "
+        "multiply-adds whose kernel in the plan takes int8.",
     )
+    tables = [accuracy, engines, Table("INT8: other tasks", int8_others.METHOD)]
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(os.environ.get("TRAINOPS_BENCHMARK_CACHE", scratch))
         cache.mkdir(parents=True, exist_ok=True)
-        for name in PRETRAINED + TRAINED:
-            for table, rows in zip((accuracy, costs), rows_of(name, cache), strict=True):
+        for name, job in jobs(cache).items():
+            for table, rows in zip(tables, rows_of(name, job, cache), strict=True):
                 table.rows += rows
-    return [accuracy, costs]
+    return tables

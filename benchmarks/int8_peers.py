@@ -2,6 +2,7 @@
 
 import importlib.util
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -32,10 +33,21 @@ def by_onnxruntime(source: Path, result: Path, samples: np.ndarray, symmetric: b
     )
 
 
-def by_modelopt(source: Path, result: Path, samples: np.ndarray) -> None:
-    """In a process of its own, as it patches ONNX Runtime's quantiser."""
+def _apart(quantise: Quantise, source: Path, result: Path, samples: np.ndarray) -> None:
+    """In a process of its own, as ModelOpt patches ONNX Runtime's quantiser."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(_modelopt, source, result, samples).result()
+        pool.submit(quantise, source, result, samples).result()
+
+
+def _nncf(source: Path, result: Path, samples: np.ndarray) -> None:
+    os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
+    import nncf
+    import onnx
+
+    model, data = onnx.load(source), nncf.Dataset([{"x": sample[None]} for sample in samples])
+    has_attention = any(node.op_type == "Softmax" for node in model.graph.node)
+    kind = nncf.ModelType.TRANSFORMER if has_attention else None
+    onnx.save(nncf.quantize(model, data, subset_size=len(samples), model_type=kind), result)
 
 
 def _modelopt(source: Path, result: Path, samples: np.ndarray) -> None:
@@ -55,8 +67,9 @@ def peers() -> dict[tuple[str, str], Quantise]:
     """By target and name."""
     found: dict[tuple[str, str], Quantise] = {
         ("onnxruntime", "onnxruntime.quantization"): partial(by_onnxruntime, symmetric=False),
-        ("tensorrt", "onnxruntime.quantization"): partial(by_onnxruntime, symmetric=True),
     }
+    if importlib.util.find_spec("nncf"):
+        found["onnxruntime", "NNCF"] = partial(_apart, _nncf)
     if importlib.util.find_spec("modelopt"):
-        found["tensorrt", "ModelOpt"] = by_modelopt
+        found["tensorrt", "ModelOpt"] = partial(_apart, _modelopt)
     return found

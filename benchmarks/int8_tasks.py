@@ -1,26 +1,24 @@
-"""The models of the INT8 benchmark, each with samples to calibrate on and others to judge."""
+"""The classifiers of the INT8 benchmark, each with samples to calibrate on and others to judge."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timm
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
-from benchmarks import fashion
-
-PRETRAINED = (
-    "resnet18.a1_in1k",
-    "resnet50.a1_in1k",
-    "mobilenetv3_large_100.ra_in1k",
-    "efficientnet_b0.ra_in1k",
-)
-TRAINED = ("repvgg_a0",)
-CALIBRATION, JUDGED_FASHION = 64, 5000
-BATCH = 128
+CLASSIFIERS = {
+    "MobileNetV2": "mobilenetv2_100.ra_in1k",
+    "MobileNetV3": "mobilenetv3_large_100.ra_in1k",
+    "EfficientNet-B0": "efficientnet_b0.ra_in1k",
+    "ConvNeXt-Atto": "convnext_atto.d2_in1k",
+    "DeiT-Tiny": "deit_tiny_patch16_224.fb_in1k",
+    "ViT-B": "google/vit-base-patch16-224",
+}
+GIVEN = 64  # of the photographs, to each quantiser
 
 
 @dataclass
@@ -32,51 +30,37 @@ class Task:
     labels: np.ndarray
 
 
-def task_of(name: str, cache: Path) -> Task:
-    return _on_photographs(name) if name in PRETRAINED else _on_clothes(name, cache)
+class _Logits(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x).logits
 
 
 def photographs() -> list[Path]:
     return sorted(Path(os.environ["TRAINOPS_PHOTOS"]).glob("*.jpg"))
 
 
-def _on_photographs(name: str) -> Task:
-    model, files = timm.create_model(name, pretrained=True).eval(), photographs()
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    files = [files[index] for index in np.random.default_rng(0).permutation(len(files))]
-    x = np.stack([prepare(Image.open(file).convert("RGB")) for file in files])
+def shuffled_photographs() -> list[Path]:
+    files = photographs()
+    return [files[index] for index in np.random.default_rng(0).permutation(len(files))]
+
+
+def task_of(name: str) -> Task:
+    source, files = CLASSIFIERS[name], shuffled_photographs()
+    pictures = (Image.open(file).convert("RGB") for file in files)
+    model: Any
+    if "/" in source:
+        import transformers
+
+        model = _Logits(transformers.AutoModelForImageClassification.from_pretrained(source))
+        processor = transformers.AutoImageProcessor.from_pretrained(source)
+        x = np.stack([processor(picture).pixel_values[0] for picture in pictures])
+    else:
+        model = timm.create_model(source, pretrained=True)
+        prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        x = np.stack(list(map(prepare, pictures)))
     labels = np.array([int(file.stem) for file in files])
-    return Task(name, model, x[:CALIBRATION], x[CALIBRATION:], labels[CALIBRATION:])
-
-
-def _on_clothes(name: str, cache: Path) -> Task:
-    x, labels = (part[:JUDGED_FASHION].contiguous().numpy() for part in _clothes("t10k"))
-    calibration = _clothes("train")[0][: 4 * CALIBRATION].contiguous().numpy()
-    return Task(name, _trained(name, cache), calibration, x, labels)
-
-
-def _clothes(part: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Padded to 3x32x32, and normalised."""
-    pixels, labels = fashion.load(part)
-    return ((F.pad(pixels, [2] * 4) / 255 - 0.22) / 0.33).expand(-1, 3, -1, -1), labels
-
-
-def _trained(name: str, cache: Path) -> torch.nn.Module:
-    """timm's network after one epoch. The weights are kept in `cache`."""
-    torch.manual_seed(0)
-    model, file = timm.create_model(name, num_classes=10), cache / f"fashion-{name}.pt"
-    if not file.exists():
-        images, labels = _clothes("train")
-        batches = torch.randperm(len(labels)).split(BATCH)
-        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=len(batches))
-        for batch in batches:
-            optimizer.zero_grad()
-            F.cross_entropy(
-                model(images[batch].contiguous()), labels[batch], label_smoothing=0.1
-            ).backward()
-            optimizer.step()
-            schedule.step()
-        torch.save(model.state_dict(), file)
-    model.load_state_dict(torch.load(file))
-    return model.eval()
+    return Task(source.rpartition("/")[2], model.eval(), x[:GIVEN], x[GIVEN:], labels[GIVEN:])

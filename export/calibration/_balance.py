@@ -1,7 +1,7 @@
 """Chooses how far to even out the channels of each activation.
 
 Dividing a channel by its range helps the activation's rounding, and harms that of the weights which
-take the factor up. So the ranges are raised to the power that gives the least noise after both.
+take the factor up. So the ranges are raised to the power that does the least harm after both.
 """
 
 from collections import defaultdict
@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from ..graph._nodes import op_type, readers, required_input
 from ..passes.quantise._equalise import Stretch, divide, stretches
-from ..passes.quantise._gates import gated_input
 from ..passes.quantise._grid import PAIR_LIMIT, Scheme
 from ..passes.quantise._layers import Layer, has_plain_weights
 from ..passes.quantise._placement import Placement
@@ -25,17 +24,22 @@ from ..passes.quantise._rescale import (
 )
 from ._observe import Seen
 from ._ranges import GATE_REACH
-from ._sums import summands
 
 _POWERS = (0.25, 0.5, 0.75, 1)
 _GIVE_CODES = ("Conv", "Relu", "Clip", "MaxPool", "AveragePool", "Concat")
 _BELOW = 4
 _WIDEST = 256  # a channel that the data left silent may yet speak
-_WORTH_IT, _WORTH_A_NODE = 0.9, 0.5  # of the noise's power
+_WORTH_IT, _WORTH_FUSING = 0.9, 0.5  # of the harm: for no new node, and for one that TensorRT fuses
+# On a CPU, a rounded value takes the time of so many multiply-adds, and a new node half of that.
+_VALUE_COST = 60
+_PRICE = 0.02  # of the outputs' variance, for twice the time
 
 
 class Balance:
-    """Changes the model and `seen`. `placement` is that of all the layers, from before."""
+    """Changes the model and `seen`. `placement` is that of all the layers, from before.
+
+    `sensitivities` are those of each layer's output channels, and `work` the multiply-adds.
+    """
 
     def __init__(
         self,
@@ -43,8 +47,12 @@ class Balance:
         layers: Collection[ir.Node],
         placement: Placement,
         seen: dict[ir.Value, Seen],
+        sensitivities: dict[ir.Node, np.ndarray],
         scheme: Scheme,
+        work: float,
     ) -> None:
+        self._sensitivities = sensitivities
+        self._time = work + _VALUE_COST * sum(own.size for own in seen.values())
         self._placement, self._seen, self._scheme = placement, seen, scheme
         self._layers = dict.fromkeys(filter(has_plain_weights, layers))
         self.scales: dict[str, np.ndarray] = {}  # of the values that kept their names
@@ -65,24 +73,20 @@ class Balance:
 
     def _even_stretch(self, stretch: Stretch) -> list[ir.Value]:
         """Returns its values, as they are afterwards."""
-        seen, rounded = self._seen, self._placement.uses
+        seen, channels = self._seen, stretch.values[0].shape[1]  # type: ignore[index]
         layers = [layer for layer in stretch.readers if layer.node in self._layers]
-        # A layer's input holds the noise of its own rounding, and that of its summands'. So it does
-        # that of what goes into a leaky ReLU or a gated product, which reaches further.
-        shrunk = [
-            value
-            for value in stretch.values
-            if any(op_type(n) == "LeakyRelu" or gated_input(n) == i for n, i in value.uses())
-        ]
-        earlier = ([*summands(layer.input), *shrunk] for layer in layers)
-        sources = [
-            [seen[layer.input], *(seen[v] for v in values if v in rounded and v in seen)]
-            for layer, values in zip(layers, earlier, strict=True)
-        ]
-        adds_nodes = stretch.after_smooth or any(n.op_type == "Sigmoid" for n in stretch.gates)
-        factors = self._best_factors(layers, sources, bool(adds_nodes)) if layers else None
+        rounded = [seen[v] for v in stretch.values if v in self._placement.uses and v in seen]
+        sigmoids = [required_input(gate) for gate in stretch.gates if gate.op_type == "Sigmoid"]
+        added = sum(seen[value].size for value in stretch.after_smooth + sigmoids if value in seen)
+        factors = self._best_factors(
+            [own for own in rounded if len(own.low) == channels],
+            [(layer, seen[layer.input]) for layer in layers],
+            max(added, bool(stretch.after_smooth)),
+        )
         if factors is None:
             return stretch.values
+        for node in (layer.node for layer in stretch.writers if layer.node in self._sensitivities):
+            self._sensitivities[node] = self._sensitivities[node] * factors**2
         before = [seen.get(required_input(gate)) for gate in stretch.gates]
         divided = divide(stretch, factors)
         for gate, own in zip(stretch.gates, before, strict=True):
@@ -100,7 +104,7 @@ class Balance:
         own = self._seen[value]
         shift = own.mean * bool(norm and all(map(takes_a_shift, layers)))
         own = own.shifted(shift) if shift.any() else own
-        factors = self._best_factors(layers, [[own]] * len(layers), adds_nodes=not norm)
+        factors = self._best_factors([own], [(x, own) for x in layers], 0 if norm else own.size)
         if norm:
             factors = np.ones(len(shift)) if factors is None else factors
             rescale_in_norm(norm, layers, factors, shift)
@@ -122,42 +126,46 @@ class Balance:
         integer = {*self._layers, *self._placement.followers}
         if value not in self._seen or any(node in integer for node, _ in readers(value)):
             return
-        reach = self._seen[value].likely_reach
-        factors = (reach / (reach.max() or 1)).clip(1 / _WIDEST)
-        is_whole = len(factors) == len(layer.weight)
-        if is_whole and 1 / np.mean(factors**-2.0) < _WORTH_A_NODE**2:
+        own = self._seen[value]
+        factors = self._best_factors([own] * (len(own.low) == len(layer.weight)), [], own.size)
+        if factors is not None:
             rescale_output(layer, factors)
             self._seen[value] = self._seen[value].divided(factors)
             self.scales[value.name or ""] = 1 / factors
             self.count += 1
 
     def _best_factors(
-        self, layers: list[Layer], sources: list[list[Seen]], adds_nodes: bool
+        self, values: list[Seen], layers: list[tuple[Layer, Seen]], added: int
     ) -> np.ndarray | None:
-        candidates = np.stack([shares**power for shares in _shares(sources, self._scheme) for power in _POWERS])
-        candidates = np.concatenate([np.ones_like(candidates[:1]), candidates])
-        pairs = zip(layers, sources, strict=True)
-        noise = np.sum([_noise(x, parts, candidates, self._scheme) for x, parts in pairs], 0)
-        enough = _WORTH_A_NODE if adds_nodes else _WORTH_IT
-        return candidates[noise.argmin()] if noise.min() < enough * noise[0] else None
+        """The `values` are rounded, the `layers` take the factors, and new nodes make `added`."""
+        if not values:
+            return None
+        scheme, plain = self._scheme, np.ones((1, len(values[0].low)))
+        worst = max(values, key=lambda own: _of_value(own, plain, scheme)[0])
+        guides = [[worst], *([[own for _, own in layers], values] if len(values) > 1 else [])]
+        shares = (each for guide in guides if guide for each in _shares(guide, scheme))
+        candidates = np.stack([plain[0], *(each**power for each in shares for power in _POWERS)])
+        harms = sum(_of_value(own, candidates, scheme) for own in values) + sum(
+            _of_weight(layer, own, self._sensitivities[layer.node], candidates, scheme)
+            for layer, own in layers
+            if layer.node in self._sensitivities
+        )
+        assert isinstance(harms, np.ndarray)
+        enough = harms[0] * (_WORTH_FUSING if added and not scheme.for_cpu else _WORTH_IT)
+        price = scheme.for_cpu * _PRICE * added * _VALUE_COST / 2 / self._time
+        return candidates[harms.argmin()] if harms.min() + price < enough else None
 
 
-def _shares(sources: list[list[Seen]], scheme: Scheme) -> Iterator[np.ndarray]:
-    """How far each channel reaches: in the layers' inputs, and then in their summands too.
+def _shares(values: list[Seen], scheme: Scheme) -> Iterator[np.ndarray]:
+    """How far each channel reaches, beside the furthest.
 
     Unsigned codes share a zero point, so a few negative channels can take half of all channels'
     codes. It may be better to leave those less.
     """
-    is_signed = any(part.low.min() < 0 for parts in sources for part in parts)
+    is_signed = any(own.low.min() < 0 for own in values)
     for below in (1, _BELOW) if scheme.for_cpu and is_signed else (1,):
-        for depth in sorted({1, max(map(len, sources))}):
-            relative = [
-                (_extents(part, 1) * [[below], [1]]).max(0) / (parts[0].likely_reach.max() or 1)
-                for parts in sources
-                for part in parts[:depth]
-            ]
-            shares = np.max(relative, axis=0)
-            yield (shares / (shares.max() or 1)).clip(1 / _WIDEST)
+        reaches = [(_extents(own, 1) * [[below], [1]]).max(0) for own in values]
+        yield np.max([reach / (reach.max() or 1) for reach in reaches], 0).clip(1 / _WIDEST)
 
 
 def _extents(seen: Seen, caution: float) -> np.ndarray:
@@ -167,22 +175,22 @@ def _extents(seen: Seen, caution: float) -> np.ndarray:
     return np.stack([down, seen.high + room]).clip(0)
 
 
-def _noise(layer: Layer, parts: list[Seen], candidates: np.ndarray, scheme: Scheme) -> np.ndarray:
-    """For each set of factors, the noise in the layer's output over its signal."""
-    matrix, by_group, seen = layer.matrix(), (layer.groups, -1), parts[0]
-    energy, largest = np.square(matrix).sum(3), np.abs(matrix).max(3)
-    variance = seen.rows.var(0).reshape(by_group)
-    active = (seen.rows != 0).mean(0).reshape(by_group)
-    signal = np.einsum("goi,gi->go", energy, variance)
-    signal = signal + 0.01 * signal.mean() + 1e-30  # a silent output counts for little
+def _of_value(seen: Seen, candidates: np.ndarray, scheme: Scheme) -> np.ndarray:
+    """The harm of rounding it, for each set of factors."""
+    ends = (_extents(seen, 0.5) / candidates[:, None]).max(2)
+    steps = ends.sum(1) / 255 if scheme.for_cpu else ends.max(1) / 127
+    return steps**2 / 12 * (candidates**2 @ seen.sensitivity)
+
+
+def _of_weight(
+    layer: Layer, seen: Seen, sensitivity: np.ndarray, candidates: np.ndarray, scheme: Scheme
+) -> np.ndarray:
+    matrix, by_group = layer.matrix(), (layer.groups, -1)
+    largest, variance = np.abs(matrix).max(3), seen.rows.var(0).reshape(by_group)
     limit = PAIR_LIMIT / 2 if scheme.limits_pairs(layer.is_depthwise) else scheme.weight_limit
-    found, extents = [], np.stack([_extents(part, 0.5) for part in parts])
-    for factors in candidates:
-        ends = (extents / factors).max(2)
-        step = np.linalg.norm(ends.sum(1) / 255 if scheme.for_cpu else ends.max(1) / 127)
-        factors = factors.reshape(by_group)
-        of_input = step**2 * np.einsum("goi,gi->go", energy, active * factors**2)
+    found = []
+    for factors in candidates.astype(np.float32).reshape(len(candidates), *by_group):
         steps = (largest * factors[:, None]).max(2) / limit
-        of_weight = steps**2 * matrix.shape[3] * (variance / factors**2).sum(1, keepdims=True)
-        found.append(float(((of_input + of_weight) / signal).mean()))
+        noise = steps**2 / 12 * matrix.shape[3] * (variance / factors**2).sum(1, keepdims=True)
+        found.append(noise.ravel() @ sensitivity)
     return np.array(found)

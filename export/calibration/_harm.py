@@ -5,6 +5,7 @@ few samples tell it, and an error that is alike across a channel still counts in
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +18,7 @@ from ..load._samples import Samples
 from ..passes.quantise._grid import FP8, FP8_MAX, Grid
 from ..passes.quantise._insert import RoundedWeight
 from ..passes.quantise._layers import Layer
-from ._probe import gradients
+from ._probe import gradients, tempered
 from ._quantiser import Quantiser, Rounding
 from ._torch_graph import Values
 from ._torch_ops import OPS
@@ -31,15 +32,16 @@ class Harm:
 
     def __init__(self, quantiser: Quantiser, layers: list[ir.Node], samples: Samples) -> None:
         self._quantiser, self.layers = quantiser, layers
-        self.of_values: dict[ir.Value, float] = defaultdict(float)
-        self.of_weights: dict[ir.Node, float] = defaultdict(float)
         rounding = quantiser.rounding(layers)
-        self._owners = rounding.placement.owners
+        self._owners, batches = rounding.placement.owners, []
         wanted = [*rounding.grids, *(node.outputs[0] for node in rounding.weights)]
         with step("Measuring each layer's harm") as done:
-            for count, found in enumerate(gradients(quantiser.graph, samples, wanted), 1):
-                self._add(rounding, *found)
-                done(min(2 * count / len(samples), 1))
+            for values, slopes in gradients(quantiser.graph, samples, wanted):
+                batches.append(list(self._of_batch(rounding, values, slopes)))
+                done(min(2 * len(batches) / len(samples), 1))
+        totals = iter(tempered(np.array(batches)).tolist())
+        self.of_values = defaultdict(float, {value: next(totals) for value in rounding.grids})
+        self.of_weights = defaultdict(float, {node: next(totals) for node in rounding.weights})
 
     @property
     def total(self) -> float:
@@ -90,15 +92,19 @@ class Harm:
             n: work[n] / all_work + _SIZE_COST * sizes[n] / all_sizes + _LAYER_COST for n in work
         }
 
-    def _add(self, rounding: Rounding, values: Values, slopes: Values) -> None:
+    def _of_batch(self, rounding: Rounding, values: Values, slopes: Values) -> Iterator[float]:
         for value, grid in rounding.grids.items():
-            if value in slopes:
-                x = values[value]
-                self.of_values[value] += _moved(slopes[value], _rounded(x, grid) - x)
+            sources = producer.inputs if (producer := value.producer()) else ()
+            is_moved = any(rounding.grids.get(v) is grid for v in sources if v)  # as codes
+            x = values[value] if value in slopes and not is_moved else None
+            yield 0 if x is None else _moved(slopes[value], _rounded(x, grid) - x)
         for node, weight in rounding.weights.items():
-            if node.outputs[0] in slopes and node.outputs[0] in self._quantiser.graph.made:
-                error = self._error(node, weight, values)
-                self.of_weights[node] += _moved(slopes[node.outputs[0]], error)
+            is_known = node.outputs[0] in slopes and node.outputs[0] in self._quantiser.graph.made
+            yield (
+                _moved(slopes[node.outputs[0]], self._error(node, weight, values))
+                if is_known
+                else 0
+            )
 
     def _error(self, node: ir.Node, weight: RoundedWeight, values: Values) -> Tensor:
         graph = self._quantiser.graph

@@ -81,7 +81,7 @@ class LostVariance(Measure):
 def steady_values(model: ir.Model) -> list[str]:
     """The last floats on the way to each output whose rows keep their places under rounding."""
     data, picked = on_data(model), after_selection(model)
-    pending, found = [value for value in model.graph.outputs if value in data], {}
+    pending, found = [value for value in model.graph.outputs if value in data], dict[str, None]()
     visited = set(pending)
     for value in pending:
         if value.dtype == ir.DataType.FLOAT and value.name not in picked:

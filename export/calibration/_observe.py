@@ -39,6 +39,9 @@ class Seen:
     smoothness: float  # the correlation of neighbouring pixels
     least: np.ndarray  # below it, the readers no longer tell values apart
     most: np.ndarray
+    axis: int  # of the channels
+    size: int  # of one sample
+    sensitivity: np.ndarray  # the outputs' variance that is lost to noise of variance 1
 
     @property
     def reach(self) -> np.ndarray:
@@ -57,7 +60,8 @@ class Seen:
         return np.maximum(reach, usual**chance * reach ** (1 - chance))
 
     def divided(self, factors: np.ndarray) -> "Seen":
-        return self._changed(lambda x: x / factors.astype(np.float32))
+        changed = self._changed(lambda x: x / factors.astype(np.float32))
+        return replace(changed, sensitivity=self.sensitivity * factors**2)
 
     def shifted(self, shift: np.ndarray) -> "Seen":
         return self._changed(lambda x: x - shift.astype(np.float32))
@@ -186,6 +190,9 @@ class _Tally:
             self.smoothness,
             np.full_like(low, -np.inf),
             np.full_like(low, np.inf),
+            self.axis,
+            self.count * len(low) // self.samples,
+            np.zeros(len(low)),
         )
 
     def _has_fixed_channels(self) -> bool:

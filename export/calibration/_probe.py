@@ -5,7 +5,7 @@ projection is scaled so that the square of this is, on average, the share of the
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,8 @@ import torch
 from ..load._samples import Samples
 from ._torch_graph import TorchGraph, Values
 from ._variance import Variance
+
+_MOST_OF_MEDIAN = 4
 
 
 def gradients(
@@ -32,7 +34,7 @@ def gradients(
         seeds = []
         for end, variance in variances.items():
             scale = np.sqrt(variance.importance(results[end][index]))
-            signs = random.choice(np.float32([-1, 1]), np.shape(scale))
+            signs = random.choice(np.array([-1, 1], np.float32), np.shape(scale))
             seeds.append(graph.tensor(np.asarray(scale * signs, np.float32)))
         yield _backward(graph, given, seeds, wanted)
 
@@ -57,11 +59,28 @@ def _backward(
 
 
 def sensitivities(
-    graph: TorchGraph, samples: Samples, wanted: list[ir.Value]
-) -> dict[ir.Value, float]:
-    """The share that is lost to noise of variance 1 in each value. Zeros take no noise."""
-    found: dict[ir.Value, float] = defaultdict(float)
-    for values, slopes in gradients(graph, samples, wanted):
-        for value, slope in slopes.items():
-            found[value] += float((slope * (values[value] != 0)).square().sum())
-    return dict(found)
+    graph: TorchGraph, samples: Samples, wanted: Sequence[tuple[ir.Value, int, int]]
+) -> list[np.ndarray]:
+    """For each value, axis and size of that axis, the share that is lost to noise of variance 1.
+
+    Zeros take no noise. A channel that these few samples left idle counts as a tenth of the mean.
+    """
+    found: list[list[np.ndarray]] = [[np.zeros(channels)] for _, _, channels in wanted]
+    for values, slopes in gradients(graph, samples, [value for value, _, _ in wanted]):
+        for rows, (value, axis, channels) in zip(found, wanted, strict=True):
+            if value in slopes and slopes[value].numel():
+                squares = torch.atleast_2d((slopes[value] * (values[value] != 0)).square_())
+                axes = [n for n in range(squares.ndim) if n != axis % squares.ndim or channels == 1]
+                rows.append(squares.sum(axes).double().cpu().numpy().reshape(channels))
+    totals = (tempered(np.stack(rows[1:] or rows)) for rows in found)
+    return [np.where(total > 0, total, total.mean() / 10) for total in totals]
+
+
+def tempered(batches: np.ndarray) -> np.ndarray:
+    """The sum of the rows, of which none counts for much more than the median one.
+
+    Near a tie, a sample's gradient is huge, while its outputs can only move so far.
+    """
+    totals = batches.sum(1)
+    most = _MOST_OF_MEDIAN * np.median(totals[totals > 0]) if totals.any() else 1
+    return most / np.maximum(totals, most) @ batches

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+import numpy as np
 import onnx_ir as ir
 
 from ..core._errors import ExportError, listing
@@ -27,7 +28,14 @@ from ..passes.quantise._insert import (
     insert_table,
     insert_weight,
 )
-from ..passes.quantise._layers import Layer, obstacle, products, rounded_inputs, tables
+from ..passes.quantise._layers import (
+    Layer,
+    has_plain_weights,
+    obstacle,
+    products,
+    rounded_inputs,
+    tables,
+)
 from ..passes.quantise._padding import pad_channels
 from ..passes.quantise._placement import Placement, place
 from ..passes.quantise._rewrites import keep_from_rewrites
@@ -84,9 +92,7 @@ class Quantiser:
         samples = self.affordable(samples, _CALIBRATION_WORK, *_CALIBRATION_SAMPLES)
         self.samples = len(samples)
         self._calibrate(samples)
-        self.graph = TorchGraph(model, next(samples.split(2)[0].batches()).inputs)
-        with step("Finding what the outputs depend on"):
-            self._sensitivities = sensitivities(self.graph, self.few(samples), [*self._seen])
+        self.graph = TorchGraph(model, samples)
         for number, node in enumerate(model.graph):
             node.metadata_props[_NUMBER_KEY] = str(number)
         self._base = model.clone()
@@ -124,8 +130,7 @@ class Quantiser:
         for group in placement.groups():
             if known := tuple(value for value in group if value in self._seen):
                 if known not in self._grids:
-                    given = self._seen, self._sensitivities, self.scheme.activation_type
-                    self._grids[known] = best_grid(known, *given)
+                    self._grids[known] = best_grid(known, self._seen, self.scheme.activation_type)
                 grids.update(dict.fromkeys(group, self._grids[known]))
                 groups.append(known)
         weighted = [
@@ -176,10 +181,23 @@ class Quantiser:
             seen[value] = seen[value].clipped(*span_that_matters(value))
         self._scales, self.equalised = {}, 0
         if self.scheme.precision == "int8":  # fp8 keeps the same digits at any magnitude
+            with step("Finding what the outputs depend on"):
+                of_layers = self._find_sensitivities(self.few(samples))
             with step("Equalising the channels"):
                 forget_what_relu_removes(self.model, seen)
-                balance = Balance(self.model, self.layers, placement, seen, self.scheme)
+                given = placement, seen, of_layers, self.scheme, sum(self.costs.values())
+                balance = Balance(self.model, self.layers, *given)
             self._scales, self.equalised = balance.scales, balance.count
+
+    def _find_sensitivities(self, samples: Samples) -> dict[ir.Node, np.ndarray]:
+        """Records those of the activations, and returns those of the layers' outputs."""
+        layers = [Layer(node) for node in self.layers if has_plain_weights(node)]
+        wanted = [(value, own.axis, len(own.low)) for value, own in self._seen.items()]
+        wanted += [(x.node.outputs[0], x.input_axis, x.weight.shape[x.axis]) for x in layers]
+        found = iter(sensitivities(TorchGraph(self.model, samples), samples, wanted))
+        for own in self._seen.values():
+            own.sensitivity = next(found)
+        return {layer.node: next(found) for layer in layers}
 
     def _twins(self, copy: ir.Model) -> dict[ir.Node, ir.Node]:
         """A node has none if it was merged with an equal one."""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..graph._nodes import attribute, op_type, readers
 from ..passes.quantise._gates import own_gate
-from ..passes.quantise._grid import FP8, Grid
+from ..passes.quantise._grid import Grid
 from ..passes.quantise._placement import clip_of
 from ._observe import Seen
 
@@ -21,12 +21,7 @@ _LOWEST, _LOWEST_SILU = {"Gelu": -0.171, "HardSwish": -0.375}, -0.279
 GATE_REACH = 6.5  # beyond it, a sigmoid of 8 bits is 0 or 1
 
 
-def best_grid(
-    values: Sequence[ir.Value],
-    seen: Mapping[ir.Value, Seen],
-    sensitivities: Mapping[ir.Value, float],
-    dtype: Any,
-) -> Grid:
+def best_grid(values: Sequence[ir.Value], seen: Mapping[ir.Value, Seen], dtype: Any) -> Grid:
     """One grid for values that must share it, with the least squared error over them all."""
     parts = [_histogram(seen[value]) for value in values]
     points, weights = (np.concatenate([part[index] for part in parts]) for index in (0, 1))
@@ -40,7 +35,7 @@ def best_grid(
         ends = min(((low * share, ends[1]) for share in _SHARES), key=error)
         ends = min(((ends[0], high * share) for share in _SHARES), key=error)
     room = max(seen[value].headroom for value in values)
-    if dtype != FP8 and (sensitivity := sum(sensitivities.get(value, 0) for value in values)):
+    if sensitivity := sum(seen[value].sensitivity.sum() for value in values):
         # Widened by k, rounding costs harm * k^2, and clipping unseen samples risk / k^2.
         harm = sensitivity * Grid.over(*ends, dtype).step ** 2 / 12
         room = max(min((_RISK * room / harm) ** 0.25, room**3, _MOST_ROOM), 1)

@@ -25,13 +25,16 @@ _GAIN, _LEAST_GAIN_MS = 0.04, 0.02  # that a part in floats must save
 _PARTS = 4
 _HARMED_WORK, _HARMED_SAMPLES = 5e10, (6, 48)
 _DEAR = 0.1  # of the outputs' variance, for all multiply-adds
+_MOST_SPARED = 0.1  # of the multiply-adds; the budget may take more
 _SPARED = "it does much harm for its size"
 
 
 class Search:
-    """If it `spares`, layers that do much harm for their size stay in floats within the budget too."""
+    """If it `spares`, layers that do much harm for their size stay in floats in any case."""
 
-    def __init__(self, quantiser: Quantiser, measure: Measure, calibration: Samples, spares: bool) -> None:
+    def __init__(
+        self, quantiser: Quantiser, measure: Measure, calibration: Samples, spares: bool
+    ) -> None:
         self._quantiser, self._measure = quantiser, measure
         self._reasons = dict(quantiser.reasons)
         self._trials: dict[frozenset[ir.Node], Budget] = {}
@@ -95,7 +98,7 @@ class Search:
             raise ExportError(f"No layer of the model can be quantised: {reason}.")
 
     def _leave_unfused(self) -> None:
-        """A layer that the runtime would multiply in floats has the harm of rounding for nothing."""
+        """A layer that the runtime multiplies in floats has the harm of rounding for nothing."""
         while self._quantiser.scheme.for_cpu:
             model, twins = self._quantiser.build(self.layers)
             own = {twins[node]: node for node in self.layers if rounded_inputs(node)}
@@ -114,10 +117,13 @@ class Search:
 
     def _return_harmful(self, spares: bool) -> None:
         """The harm that is left tells how far to go, and a bisection then gives some back."""
-        choices, harms, cheap = [self.layers], [self._harm.total], 0
+        choices, harms, cheap, spent = [self.layers], [self._harm.total], 0, 0.0
         for returned, left, cost in self._harm.order():
             if _has_product(rest := [node for node in choices[-1] if node not in returned]):
-                cheap += spares and cheap == len(choices) - 1 and harms[-1] - left > _DEAR * cost
+                is_cheap = (
+                    harms[-1] - left > _DEAR * cost and (spent := spent + cost) < _MOST_SPARED
+                )
+                cheap += spares and is_cheap and cheap == len(choices) - 1
                 choices.append(rest)
                 harms.append(left)
         failing, holding, most = cheap - 1, cheap, len(choices) - 1

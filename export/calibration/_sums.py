@@ -9,7 +9,7 @@ from ..graph._nodes import op_type, sole_reader
 from ._observe import Seen
 
 
-def summands(result: ir.Value) -> Iterator[ir.Value]:
+def _summands(result: ir.Value) -> Iterator[ir.Value]:
     """Of the sum that makes `result`, with or without a ReLU: those that nothing else reads."""
     node = result.producer()
     if node and op_type(node) == "Relu" and (source := node.inputs[0]) and sole_reader(source):
@@ -21,7 +21,7 @@ def summands(result: ir.Value) -> Iterator[ir.Value]:
 def forget_what_relu_removes(model: ir.Model, seen: dict[ir.Value, Seen]) -> None:
     """Below minus the most that the other side can add, a summand's value no longer matters."""
     for relu in (node for node in model.graph if op_type(node) == "Relu"):
-        for value in summands(relu.outputs[0]):
+        for value in _summands(relu.outputs[0]):
             add = sole_reader(value)
             assert add is not None
             other = add.inputs[add.inputs[0] is value]

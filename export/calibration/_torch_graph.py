@@ -22,6 +22,7 @@ from ._torch_ops import OPS, is_differentiable
 
 Values = dict[ir.Value, Tensor]
 Change = Callable[[ir.Node, list[Tensor | None]], None]
+_ONLY_CHECK = ("IsNaN", "IsInf")  # rounding does not change their answer
 # Whose attributes have more forms than torch has, so that each node is tried before it is trusted.
 _TRIED = (
     "Resize",
@@ -37,14 +38,16 @@ _TRIED = (
 
 
 class TorchGraph:
-    def __init__(self, model: ir.Model, example: Tensors) -> None:
+    def __init__(self, model: ir.Model, samples: Samples) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._model, self._constants = model, dict[ir.Value, Tensor]()
         data = on_data(model)
         nodes = [n for n in model.graph if is_differentiable(n) and n.outputs[0] in data]
+        example = next(samples.split(2)[0].batches()).inputs
         unlike = self._unlike([node for node in nodes if node.op_type in _TRIED], example)
         self.nodes = [node for node in nodes if node not in unlike]
-        own, self.made = set(self.nodes), {v for node in self.nodes for v in node.outputs}
+        self.made = {value for node in self.nodes for value in node.outputs}
+        own = {*self.nodes, *(node for node in model.graph if node.op_type in _ONLY_CHECK)}
         # Where the gradients start.
         self.ends = [
             value

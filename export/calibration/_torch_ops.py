@@ -148,10 +148,12 @@ def _resize(node: ir.Node, x: Tensor, _: Any, scales: Any = None, sizes: Any = N
     return F.interpolate(x, sizes.tolist()[2:], mode=mode, align_corners=corners)
 
 
+_AS_IN_TORCH = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Exp", "Log", "Sqrt", "Reciprocal"),
+    *("Erf", "Tanh", "Sin", "Cos", "Where", "MatMul"),
+)
 OPS: dict[str, Callable[..., Any]] = {
-    **{op: _plain(getattr(torch, op.lower())) for op in "Add Sub Mul Div Pow Neg Abs".split()},
-    **{op: _plain(getattr(torch, op.lower())) for op in "Exp Log Sqrt Erf Tanh Sin Cos".split()},
-    **{op: _plain(getattr(torch, op.lower())) for op in ("Reciprocal", "Where", "MatMul")},
+    **{op: _plain(getattr(torch, op.lower())) for op in _AS_IN_TORCH},
     **{op: _plain(getattr(F, op.lower())) for op in ("Relu", "HardSwish", "Mish", "Softplus")},
     "Sigmoid": _plain(torch.sigmoid),
     "Identity": _plain(lambda x: x),

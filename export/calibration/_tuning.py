@@ -26,8 +26,8 @@ from ._ranges import within_clips
 from ._torch_graph import TorchGraph, Values
 
 _LAYERS = 3  # in a block, at least
-_STEPS = {"cpu": 120, "cuda": 600}  # of the optimiser, for one block
-_WORK = {"cpu": 3e11, "cuda": 3e14}  # multiply-adds of all forward passes
+_STEPS = {"cpu": 100, "cuda": 600}  # of the optimiser, for one block
+_WORK = {"cpu": 1.5e11, "cuda": 3e14}  # multiply-adds of all forward passes
 _LEAST_HARM = 0.05  # of all harm: a block with less is not worth the time
 _STEP_HARM = 2e-4  # a step that does less keeps its room for unseen samples
 _SAMPLES = 12, 96
@@ -201,14 +201,6 @@ class _Tuner:
                 optimiser.step()
                 schedule.step()
         after = self._mean_loss(unseen)
-        if __import__("os").environ.get("DBG"):
-            print(
-                "   block",
-                self._block.nodes[0].name,
-                len(self._weights),
-                round(after / before, 2),
-                [round(float(s.detach().exp()), 2) for s in self._scales.values()],
-            )
         if not after < 0.97 * before:
             return False
         rounding = self._rounding

@@ -103,7 +103,7 @@ def export(
         engine: Where to put a TensorRT engine, built once the ONNX file is in place.
         engine_options: Arguments for `build_engine`, such as {"batch": "1:8:32"}.
         triton: A Triton model repository, to put the engine in, or else the ONNX file.
-        target, float_precision, max_drop, keep_float, allow_slower: For int8 and fp8, as in `quantize`.
+        target, float_precision, max_drop, keep_float, allow_slower: As in `quantize`.
         outputs: Those to keep, as ["logits", "aux=side"] or {"aux": "side"}.
         preprocess: The file takes uint8 RGB pictures of any size, channels last. Without `data`,
             an ImageFolder here gives the mean and the like.

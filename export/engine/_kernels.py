@@ -12,7 +12,9 @@ import onnx_ir as ir
 
 from ..graph._marks import SHARE_KEY
 
-_LINE = re.compile(rb"\n  (tensor|sub_tensor|corrltn|convlt\w*|deconv\w*|fully_connected)=\{([^\n]*)")
+_LINE = re.compile(
+    rb"\n  (tensor|sub_tensor|corrltn|convlt\w*|deconv\w*|fully_connected)=\{([^\n]*)"
+)
 _TENSOR = re.compile(r' name="([^"]*)".* type=(\w+)')
 _NARROW = re.compile(r"int8|.*(fp8|e4m3).*")
 

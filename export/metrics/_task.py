@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -170,7 +170,9 @@ class Measurement:
                 figures[name].add(actual, expected, batch.labels)
             yield from self._by_sample(batch, pair)
 
-    def _by_sample(self, batch: Batch, sides: list[Arrays]) -> Iterator[tuple[int, list[Arrays]]]:
+    def _by_sample(
+        self, batch: Batch, sides: Sequence[Arrays]
+    ) -> Iterator[tuple[int, list[Arrays]]]:
         batched = _batched(batch, sides[0])
         if self.metric == "miou" and self._output:
             x = next(iter(batch.inputs.values()))

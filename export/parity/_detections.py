@@ -84,7 +84,9 @@ def compare_table(
         if alone > _UNSTEADY * excused and _fits(others(look), expected, names, axis):
             excused = max(excused, int((np.concatenate(matched(others(look))) > tolerance).sum()))
     problem = ""
-    if alone > _UNSTEADY * excused or 0 < alone == len(distances):
+    # In 8 bits, a picture's only object may lie at the threshold.
+    may_vanish = precision in ("int8", "fp8") and alone <= min(excused, FEW_VALUES)
+    if alone > _UNSTEADY * excused or (0 < alone == len(distances) and not may_vanish):
         problem = (
             f"{alone} of {len(distances)} rows have no partner, where rounding loses {excused}"
         )

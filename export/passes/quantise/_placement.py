@@ -85,14 +85,14 @@ def _for_tensorrt(
     for node in model.graph:
         depth = max((depths[value] for value in node.inputs if value in data), default=0)
         depths.update(dict.fromkeys(node.outputs, depth + (node in layers)))
-        if op_type(node) == "Add" and data.issuperset(node.inputs):
-            # The conv of the longer branch takes up the add, if the other input is quantised.
-            if sides := [i for i in (0, 1) if _is_own_conv(required_input(node, i), layers)]:
-                side = max(sides, key=lambda i: depths[node.inputs[i]])
-                # A shortcut that is stored in floats anyway would gain nothing.
-                if len(sides) == 2 or node.inputs[1 - side] in placement.uses:
-                    conv = required_input(node, side).producer()
-                    placement.add(node, 1 - side, filter(None, [conv] * (len(sides) == 2)))
+        is_sum = op_type(node) == "Add" and data.issuperset(node.inputs)
+        # The conv of the longer branch takes up the add, if the other input is quantised.
+        if sides := [i for i in (0, 1) if is_sum and _is_own_conv(required_input(node, i), layers)]:
+            side = max(sides, key=lambda i: depths[node.inputs[i]])
+            if len(sides) == 2:
+                placement.add(node, 1 - side, filter(None, [required_input(node, side).producer()]))
+            elif node.inputs[1 - side] in placement.uses:  # else it is stored in floats anyway
+                placement.add(node, 1 - side, [])
     for node in reversed(model.graph):
         is_passive = op_type(node) in _SAME_STEP and data.issuperset(node.inputs)
         if is_passive and _is_wholly_quantised(node.outputs[0], placement):

@@ -8,16 +8,34 @@ import torch
 from benchmarks.int8_peers import by_onnxruntime
 from tests.export.models import assert_computes
 from tests.export.passes.fold.graphs import Graph
-from tests.export.quantised import File, error_of, patterns, pictures, quantised_graph, run
-from trainops_export import quantize
-from trainops_export.calibration import _quantiser
+from tests.export.quantised import (
+    File,
+    error_of,
+    every_layer,
+    patterns,
+    pictures,
+    quantised_graph,
+    run,
+)
+from trainops_export import TensorSpec, quantize
+from trainops_export.calibration._balance import Balance
+from trainops_export.calibration._budget import split_for
 from trainops_export.calibration._observe import observe
 from trainops_export.graph._onnx_file import load_onnx, save_onnx
 from trainops_export.graph._specs import input_specs
 from trainops_export.load._samples import open_samples
 from trainops_export.passes.quantise._equalise import divide, stretches
+from trainops_export.passes.quantise._forms import choose_forms
+from trainops_export.passes.quantise._grid import Scheme
 
 RANDOM = np.random.default_rng(0)
+
+
+def calibrating(x):
+    """The indices of the samples that the default budget does not hold out."""
+    return split_for(
+        open_samples(x, [TensorSpec("x", "float32", ["n", *x.shape[1:]])]), None, None
+    )[0].order
 
 
 @pytest.mark.slow
@@ -49,10 +67,12 @@ def test_fp8_is_as_close_as_torchs_own_rounding(quantised):
 
 
 @pytest.mark.slow
-def test_any_factors_keep_the_function(float_patterns, tmp_path):
-    model = load_onnx(float_patterns)
-    found = list(stretches(model))
-    assert any(len(s.writers) == 2 for s in found) and any(s.after_smooth for s in found)
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_any_factors_keep_the_function(float_patterns, tmp_path, target):
+    choose_forms(model := load_onnx(float_patterns), scheme := Scheme("int8", target))
+    found = list(stretches(model, scheme.for_cpu))
+    assert any(len(s.writers) == 2 for s in found)
+    assert any(s.gates if scheme.for_cpu else s.after_smooth for s in found)
     for stretch in found:
         divide(stretch, RANDOM.uniform(0.1, 10, stretch.values[0].shape[1]))
     save_onnx(model, tmp_path / "m.onnx")
@@ -62,9 +82,8 @@ def test_any_factors_keep_the_function(float_patterns, tmp_path):
 @pytest.mark.slow
 def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, monkeypatch):
     paths, x = (quantised()[0], tmp_path / "uneven.onnx"), pictures(200, seed=1)
-    monkeypatch.setattr(_quantiser, "equalise", lambda *arguments: {})
-    monkeypatch.setattr(_harm, "_MOST_IN_FLOATS", 0)
-    quantize(float_patterns, tmp_path / "uneven.onnx", pictures(128), check=False)
+    monkeypatch.setattr(Balance, "_best_factors", lambda *arguments: None)
+    quantize(float_patterns, tmp_path / "uneven.onnx", pictures(128), check=False, **every_layer())
     even, uneven = (error_of(path, patterns(), x) for path in paths)
     assert even < uneven / 3
 
@@ -72,7 +91,7 @@ def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, m
 @pytest.mark.slow
 def test_a_range_follows_the_error_and_not_the_largest_value(tmp_path):
     g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(200, 1, 40, 40)).astype(np.float32)
-    x[0, 0, 0, 0] = 30
+    x[calibrating(x)[0], 0, 0, 0] = 30
     _, path, _ = quantised_graph(tmp_path, g, g.conv("x", 1, 2), x, precision="int8", check=False)
     file = File(path)
     step = file.array(file.of_type("QuantizeLinear")[0].input[1])
@@ -80,7 +99,10 @@ def test_a_range_follows_the_error_and_not_the_largest_value(tmp_path):
     def error(step):
         return np.square(np.clip(np.rint(x / step), -128, 127) * step - x).mean()
 
-    assert 127 * step > np.sort(np.abs(x), None)[-2] and error(step) < error(30 / 127) / 2
+    assert (
+        127 * step > np.sort(np.abs(x[calibrating(x)]), None)[-2]
+        and error(step) < error(30 / 127) / 2
+    )
 
 
 @pytest.mark.slow
@@ -132,7 +154,7 @@ def test_only_a_heavy_tail_gets_room_for_unseen_samples(tmp_path, tail, least, m
     g = Graph("n", 2, 8, 8)
     file = File(quantised_graph(tmp_path, g, g.conv("x", 2, 2), x)[1])
     step = file.array(file.of_type("QuantizeLinear")[0].input[1])
-    assert least < 127 * step / np.abs(x).max() < most
+    assert least < 127 * step / np.abs(x[calibrating(x)]).max() < most
 
 
 @pytest.mark.slow

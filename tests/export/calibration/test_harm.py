@@ -1,12 +1,20 @@
-"""Which layers stay in floats, with an accuracy budget and without."""
+"""Which layers stay in floats, under each kind of accuracy budget."""
 
 import numpy as np
 import onnx
 import pytest
 
 from tests.export.passes.fold.graphs import Graph
-from tests.export.quantised import quantised_graph, run
+from tests.export.quantised import File, every_layer, patterns, pictures, quantised_graph, run
 from trainops_export import ExportError, ParityError
+from trainops_export.calibration._harm import Harm
+from trainops_export.calibration._quantiser import Quantiser
+from trainops_export.calibration._variance import Variance
+from trainops_export.graph._onnx_file import load_onnx
+from trainops_export.graph._specs import input_specs
+from trainops_export.load._samples import open_samples
+from trainops_export.passes.quantise._grid import Scheme
+from trainops_export.runtimes._onnxruntime import run_session, session_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -60,7 +68,7 @@ def test_a_budget_that_cannot_hold_or_be_told_leaves_the_earlier_file(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
-def test_without_a_budget_a_small_harmful_layer_stays_in_floats(tmp_path, target):
+def test_by_default_a_small_harmful_layer_stays_in_floats(tmp_path, target):
     (g, y), x = with_one_fragile_layer(200), RANDOM.normal(size=(256, 8)).astype(np.float32)
     source, path, report = quantised_graph(tmp_path, g, y, x, target=target)
     found = report.quantisation
@@ -71,9 +79,85 @@ def test_without_a_budget_a_small_harmful_layer_stays_in_floats(tmp_path, target
 
 
 @pytest.mark.slow
-def test_without_a_budget_nine_tenths_of_the_work_are_quantised_whatever_the_harm(tmp_path):
-    (g, y), x = with_one_fragile_layer(50), RANDOM.normal(size=(256, 8)).astype(np.float32)
-    assert quantised_graph(tmp_path, g, y, x, check=False)[2].quantisation.share == 1
+def test_the_default_budget_takes_as_many_layers_as_it_needs(tmp_path):
+    g, weight = Graph("n", 64), RANDOM.normal(size=(64, 64)) / 8
+    y = g.op("MatMul", g.op("Add", "x", 300.0), weight - weight.mean(0), name="fragile")
+    x = RANDOM.normal(size=(60, 64)).astype(np.float32)
+    source, path, report = quantised_graph(tmp_path, g, g.op("MatMul", y, g.weight(64, 8)), x)
+    found = report.quantisation
+    assert found.share == pytest.approx(1 / 9) and "budget" in found.layers[0].reason
+    assert (found.calibration_samples, found.budget.samples) == (40, 20)
+    lost = 100 * np.var(run(path, x) - run(source, x)) / np.var(run(source, x))
+    assert lost / 3 < found.budget.drop < 3 * lost < 1
+
+
+def test_a_file_that_cannot_keep_the_default_budget_does_not_pass(tmp_path):
+    g, weight = Graph("n", 8), RANDOM.normal(size=(8, 5))
+    y = g.op("MatMul", g.op("Add", "x", 90.0), weight - weight.mean(0))
+    with pytest.raises(ParityError, match=r"Verdict: failed(.|\n)*cannot hold") as failure:
+        quantised_graph(tmp_path, g, y, RANDOM.normal(size=(48, 8)).astype("f"), check=False)
+    assert not (failure.value.report.passed or (tmp_path / "out.onnx").exists())
+
+
+def test_a_regression_is_not_judged_by_its_largest_entry_alone(tmp_path):
+    g, weight = Graph("n", 8), RANDOM.normal(size=(8, 3))
+    shifted = g.op("Add", "x", 150.0)
+    y = g.op("Gemm", shifted, weight - weight.mean(0), np.array([3.0, 0, 0]))
+    y = g.op("Gemm", y, np.array([[1, 1, 1], [1, 1, 1], [1, 1, 1.0]]), np.array([0.1, 0, 0]))
+    x, options = RANDOM.normal(size=(200, 8)).astype("f"), {"max_drop": 2, "check": False}
+    by_winner = quantised_graph(tmp_path, g, y, x, metric="top1", **options)[2].quantisation
+    source, path, report = quantised_graph(tmp_path, g, y, x, **options)
+    assert by_winner.share == 1 > report.quantisation.share and "regression" in str(report)
+    assert np.var(run(path, x) - run(source, x)) < 0.02 * np.var(run(source, x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["cosine", "largest_error"])
+def test_a_budget_in_another_metric(tmp_path, metric):
+    def largest_error(outputs, target):
+        return np.abs(outputs["after"] - target["after"]).max()
+
+    (g, y), x = with_one_fragile_layer(), RANDOM.normal(size=(96, 8)).astype(np.float32)
+    options = {"metric": metric if metric == "cosine" else largest_error, "max_drop": 0.08}
+    source, path, report = quantised_graph(tmp_path, g, y, x, check=False, **options)
+    a, b = run(path, x), run(source, x)
+    cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    drop = 100 * (1 - cosines.mean()) if metric == "cosine" else np.abs(a - b).max(1).mean()
+    budget = report.quantisation.budget
+    assert metric in budget.measure and drop / 2 < budget.drop < min(2 * drop, 0.08)
+    assert report.quantisation.layers[0].name == "fragile" and report.quantisation.share < 1
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_named_layers_stay_in_floats(tmp_path, target):
+    g, y = Graph("n", 8), "x"
+    for name in "body.0", "body.1.dense", "bodyguard", "head":
+        y = g.op("MatMul", y, g.weight(8, 8), name=name)
+    x, options = RANDOM.normal(size=(64, 8)).astype("f"), every_layer(target) | {"check": False}
+    _, path, report = quantised_graph(tmp_path, g, y, x, keep_float="body,h*d", **options)
+    assert [x.name for x in report.quantisation.layers if not x.reason] == ["bodyguard"]
+    file = File(path)
+    assert sum(node.input[1] in file.tensors for node in file.of_type("MatMul")) == 3
+    with pytest.raises(ExportError, match=r"neck names no layer\. The model has body"):
+        quantised_graph(tmp_path, g, y, x, keep_float=["neck"])
+
+
+def test_scores_beside_coordinates_are_judged_apart():
+    rows = RANDOM.uniform(size=(8, 6, 50)) * np.array([640] * 4 + [1] * 2)[:, None]
+    noisy = rows + RANDOM.normal(0, 0.1, rows.shape)
+    assert Variance([rows]).lost(noisy, rows).max() == pytest.approx(0.01 * 12, rel=0.2)
+
+
+@pytest.mark.slow
+def test_each_layers_harm_is_what_rounding_it_alone_does(float_patterns):
+    model, x = load_onnx(float_patterns), pictures(128)
+    samples = open_samples(x, input_specs(model))
+    quantiser = Quantiser(model, samples, Scheme("int8", "tensorrt"), "fp32")
+    harm, expected = Harm(quantiser, quantiser.layers, samples), patterns().double()(x.double())
+    for layer in quantiser.layers[::2]:
+        session = session_of(quantiser.build([layer])[0], optimised=False)
+        error = run_session(session, {"x": x.numpy()})["output"] - expected.detach().numpy()
+        assert 1 / 3 < harm.of(layer) / (np.mean(error**2) / expected.var().item()) < 3
 
 
 def pooled_features(g):

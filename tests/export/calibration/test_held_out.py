@@ -5,7 +5,7 @@ import pytest
 
 from tests.export.passes.fold.graphs import Graph
 from tests.export.quantised import quantised_graph, run
-from trainops_export import ExportError
+from trainops_export import ExportError, ParityError
 
 
 def dense():
@@ -20,7 +20,7 @@ def samples(count, seed=0):
 @pytest.mark.parametrize("scales", [[1], [1, 30], [30, 1]])
 def test_ranges_that_another_sample_exceeds_are_refused(tmp_path, scales):
     data = samples(len(scales)) * np.float32(scales)[:, None]
-    with pytest.raises(ExportError, match="Give --data with 32 or more"):
+    with pytest.raises((ExportError, ParityError), match="Give --data with 32 or more"):
         quantised_graph(tmp_path, *dense(), data)
     assert not (tmp_path / "out.onnx").exists()
 

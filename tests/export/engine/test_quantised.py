@@ -8,6 +8,7 @@ import pytest
 
 from tests.export.engine.support import builds_engines, only_rtx
 from tests.export.passes.fold.graphs import Graph
+from tests.export.quantised import quantised_graph
 from trainops_export import build_engine, quantize
 
 pytestmark = [builds_engines, pytest.mark.slow]
@@ -15,7 +16,8 @@ pytestmark = [builds_engines, pytest.mark.slow]
 
 @only_rtx
 def test_each_int8_result_is_finished_and_rounded_in_one_kernel(quantised, tmp_path):
-    assert build_engine(quantised()[0], tmp_path / "m.engine").precision == "int8"
+    report = build_engine(quantised()[0], tmp_path / "m.engine")
+    assert report.precision == "int8" and report.quantised_share == pytest.approx(1, abs=1e-4)
     kernels = b" ".join(re.findall(rb"__myl_([A-Za-z]+)_0x", (tmp_path / "m.engine").read_bytes()))
     assert re.search(rb"MulCastAddRelu\w*Roun", kernels)  # scale, bias, ReLU, and the next Q
     assert re.search(rb"AddAddRelu\w*Roun", kernels)  # the same with the residual
@@ -23,7 +25,22 @@ def test_each_int8_result_is_finished_and_rounded_in_one_kernel(quantised, tmp_p
 
 @only_rtx
 def test_an_fp8_engine_builds(quantised, tmp_path):
-    assert build_engine(quantised("fp8")[0], tmp_path / "m.engine").precision == "fp8"
+    path, made = quantised("fp8")
+    report = build_engine(path, tmp_path / "m.engine")
+    assert report.precision == "fp8"
+    assert report.quantised_share == pytest.approx(made.quantisation.share, abs=1e-4)
+
+
+@only_rtx
+def test_the_share_is_that_of_the_plans_kernels_and_not_of_the_files_word(tmp_path):
+    g = Graph("n", 32, 4, 4)
+    y = g.conv(g.op("Relu", g.conv("x", 32, 32)), 32, 96)
+    path = quantised_graph(tmp_path, g, y, g.random.normal(size=(8, 32, 4, 4)).astype("f"))[1]
+    file = onnx.load(path)
+    next(node for node in file.graph.node if node.op_type == "Conv").input[0] = "x"
+    onnx.save(file, path)
+    report = build_engine(path, tmp_path / "m.engine")
+    assert report.quantised_share == pytest.approx(0.75) and "75.0% of the" in str(report)
 
 
 def test_an_int8_engine_is_under_a_third_of_the_size(tmp_path):

@@ -228,3 +228,19 @@ def test_embeddings_and_the_users_function(exported, tmp_path):
     assert (score.model, score.artifact) == pytest.approx(
         [float(y[:, 0].mean()) for y in (after, before)], abs=1e-5
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mAP", "mIoU"])
+def test_an_int8_pipeline_keeps_a_budget_in_its_own_metric(whole, tmp_path, name):
+    data = ImageFolder(write_pictures(tmp_path / "photos", [(32, 32)] * 48), None, 0.5, 0.25)
+    options = {"data": data, "precision": "int8", "target": "onnxruntime", "allow_slower": True}
+    if name == "mAP":
+        nms = {"score": 0.6, "iou": 0.3, "max_detections": 10}
+        report = whole(Detector(), outputs=OUTPUTS, nms=nms, max_drop=30, **options)[1]
+    else:
+        report = whole(segmenter(), mask=True, **options)[1]
+    budget, lost = report.quantisation.budget, 100 - report.parity.task.scores[0].artifact
+    assert (budget.measure, budget.samples) == (name, 16)
+    assert budget.max_drop == (30 if name == "mAP" else 3)
+    assert 0 < budget.drop == pytest.approx(lost, abs=3 * budget.standard_error)

@@ -48,8 +48,8 @@ def test_onnxruntime_runs_integer_kernels_that_cannot_overflow(quantised, tmp_pa
     path, x = quantised("int8", "onnxruntime")[0], pictures(64, seed=1)
     actual = run(path, x, optimised_to=tmp_path / "fused.onnx")
     fused = operators(tmp_path / "fused.onnx")
-    assert (fused["QLinearConv"], fused["QLinearAdd"], fused["QGemm"]) == (8, 1, 1)
-    assert not {"Conv", "FusedConv", "Gemm", "Add", "Relu"} & fused.keys()
+    assert (fused["QLinearConv"], fused["QLinearAdd"], fused["QGemm"]) == (9, 1, 1)  # with a gate
+    assert not {"Conv", "FusedConv", "Gemm", "Add", "Relu", "HardSigmoid"} & fused.keys()
     assert np.linalg.norm(actual - run(path, x, as_written=True)) < 0.01 * np.linalg.norm(actual)
     file = File(path)
     for name in "stem.0/Conv", "first.0/Conv", "last.0/Conv", "head/Gemm":

@@ -1,0 +1,46 @@
+"""Tuning a block against the float graph, on the CPU and on a GPU."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from tests.export.passes.fold.graphs import Graph
+from trainops_export.calibration._harm import Harm
+from trainops_export.calibration._quantiser import Quantiser
+from trainops_export.calibration._tuning import tune
+from trainops_export.graph._onnx_file import load_onnx
+from trainops_export.graph._specs import input_specs
+from trainops_export.load._samples import open_samples
+from trainops_export.passes.fold import fold_graph
+from trainops_export.passes.quantise._grid import Scheme
+from trainops_export.runtimes._onnxruntime import run_session, session_of
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tuning_lowers_the_error_on_other_samples(tmp_path, monkeypatch, place):
+    """A tanh hides the large values, on which the squared error spends the range."""
+    if place == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    g, random = Graph("n", 8, 6, 6), np.random.default_rng(0)
+    weights = np.eye(8).reshape(8, 8, 1, 1) * 2, random.normal(size=(8, 8, 1, 1))
+    y = g.op("Conv", g.op("Tanh", g.op("Conv", "x", weights[0])), weights[1])
+    onnx.save(g.model(y), tmp_path / "m.onnx")
+    fold_graph(model := load_onnx(tmp_path / "m.onnx"), "")
+    x = random.normal(size=(128, 8, 6, 6)) * random.choice([1, 30], (128, 8, 6, 6), p=[0.9, 0.1])
+    samples = open_samples(x[:64].astype("f"), input_specs(model))
+    quantiser = Quantiser(model, samples, Scheme("int8", "onnxruntime"), "fp32")
+    unseen, first, last = map(torch.tensor, (x[64:], *weights))
+    expected = torch.conv2d(torch.conv2d(unseen, first).tanh(), last).numpy()
+
+    def error():
+        session = session_of(quantiser.build(quantiser.layers)[0], optimised=True)
+        return np.std(run_session(session, {"x": x[64:].astype("f")})[y] - expected)
+
+    before, harm = error(), Harm(quantiser, quantiser.layers, samples)
+    assert tune(quantiser, quantiser.layers, samples, harm) == 1
+    assert quantiser.graph.device.type == place and error() < 0.7 * before
+    for weight in quantiser.rounding(quantiser.layers).weights.values():
+        ordered = np.sort(weight.codes.reshape(8, -1).astype(int))
+        assert max(ordered[:, -2:].sum(1).max(), -ordered[:, :2].sum(1).min()) <= 128
