@@ -55,7 +55,7 @@ class Balance:
         self._time = work + _VALUE_COST * sum(own.size for own in seen.values())
         self._placement, self._seen, self._scheme = placement, seen, scheme
         self._layers = dict.fromkeys(filter(has_plain_weights, layers))
-        self.scales: dict[str, np.ndarray] = {}  # of the values that kept their names
+        self.divided: list[tuple[Stretch, np.ndarray]] = []  # with its factors
         self.count = 0
         closed: set[ir.Value] = set()
         for stretch in list(stretches(model, scheme.for_cpu)):
@@ -95,7 +95,7 @@ class Balance:
         for old, new in divided.items():
             if old in seen and seen[old].rows.shape[1] == len(factors):
                 seen[new] = seen[old].divided(factors)
-            self.scales[new.name or ""] = 1 / factors
+        self.divided.append((stretch, factors))
         self.count += len(divided)
         return list(divided.values())
 
@@ -109,7 +109,8 @@ class Balance:
             factors = np.ones(len(shift)) if factors is None else factors
             rescale_in_norm(norm, layers, factors, shift)
         elif factors is not None and self._has_room_for_a_node(value, layers):
-            value = rescale_input(layers, factors)
+            self.divided.append((rescale_input(layers, factors), factors))
+            value = layers[0].input
         else:
             return
         self._seen[value] = own.divided(factors)
@@ -129,9 +130,8 @@ class Balance:
         own = self._seen[value]
         factors = self._best_factors([own] * (len(own.low) == len(layer.weight)), [], own.size)
         if factors is not None:
-            rescale_output(layer, factors)
+            self.divided.append((rescale_output(layer, factors), factors))
             self._seen[value] = self._seen[value].divided(factors)
-            self.scales[value.name or ""] = 1 / factors
             self.count += 1
 
     def _best_factors(

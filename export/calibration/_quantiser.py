@@ -17,6 +17,7 @@ from ..graph._terms import read_terms, write_terms
 from ..load._samples import Samples
 from ..passes._precision import lower_precision
 from ..passes._simplify import name_nodes
+from ..passes.quantise._equalise import Stretch, undo
 from ..passes.quantise._forms import choose_forms
 from ..passes.quantise._gates import scaled_gate, write_as_conv
 from ..passes.quantise._grid import Grid, Scheme
@@ -149,6 +150,9 @@ class Quantiser:
         twins = self._twins(result)
         for node in result.graph:
             node.metadata_props.pop(_NUMBER_KEY, None)
+        for stretch, factors in self._divided:
+            if self._is_undone(stretch, layers):
+                undo(stretch, factors, twins)
         for value, grid in rounding.grids.items():
             uses = rounding.placement.uses[value]
             insert_pairs([(twins[node], index) for node, index in uses if node in twins], grid)
@@ -166,8 +170,14 @@ class Quantiser:
         name_nodes(result)
         return result, twins
 
-    def rescaled(self, marks: list[Mark]) -> list[Mark]:
-        factors = {name: tuple(scale.tolist()) for name, scale in self._scales.items()}
+    def rescaled(self, marks: list[Mark], layers: Collection[ir.Node]) -> list[Mark]:
+        factors = {
+            value.name: tuple((1 / own).tolist())
+            for stretch, own in self._divided
+            if not self._is_undone(stretch, layers)
+            for value in stretch.values
+            if value not in stretch.after_smooth
+        }
         return [replace(mark, scale=factors.get(mark.value, ())) for mark in marks]
 
     def _calibrate(self, samples: Samples) -> None:
@@ -179,7 +189,8 @@ class Quantiser:
                 self.reasons[node] = "no sample reached it"
         for value in seen:
             seen[value] = seen[value].clipped(*span_that_matters(value))
-        self._scales, self.equalised = {}, 0
+        self._divided: list[tuple[Stretch, np.ndarray]] = []
+        self.equalised = 0
         if self.scheme.precision == "int8":  # fp8 keeps the same digits at any magnitude
             with step("Finding what the outputs depend on"):
                 of_layers = self._find_sensitivities(self.few(samples))
@@ -187,7 +198,7 @@ class Quantiser:
                 forget_what_relu_removes(self.model, seen)
                 given = placement, seen, of_layers, self.scheme, sum(self.costs.values())
                 balance = Balance(self.model, self.layers, *given)
-            self._scales, self.equalised = balance.scales, balance.count
+            self._divided, self.equalised = balance.divided, balance.count
 
     def _find_sensitivities(self, samples: Samples) -> dict[ir.Node, np.ndarray]:
         """Records those of the activations, and returns those of the layers' outputs."""
@@ -198,6 +209,10 @@ class Quantiser:
         for own in self._seen.values():
             own.sensitivity = next(found)
         return {layer.node: next(found) for layer in layers}
+
+    def _is_undone(self, stretch: Stretch, layers: Collection[ir.Node]) -> bool:
+        is_float = not any(layer.node in layers for layer in stretch.writers + stretch.readers)
+        return self.scheme.for_cpu and bool(stretch.added) and is_float
 
     def _twins(self, copy: ir.Model) -> dict[ir.Node, ir.Node]:
         """A node has none if it was merged with an equal one."""

@@ -150,6 +150,7 @@ class Search:
         yield [layer.node for layer in grouped if not layer.is_depthwise]
         yield [layer.node for layer in grouped if layer.is_depthwise]
         yield layers[:1]
+        yield layers[: len(layers) // 10]
         size = -(-len(layers) // _PARTS)
         yield from (layers[start : start + size] for start in range(0, len(layers), size))
 

@@ -211,7 +211,7 @@ def quantised(
             "the fp32 file. For the smaller size, or for another CPU, add --allow-slower."
         )
         raise ParityError(report)
-    return result, quantiser.rescaled(marks)
+    return result, quantiser.rescaled(marks, search.layers)
 
 
 def check_real(data: Data | None) -> None:

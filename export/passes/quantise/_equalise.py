@@ -6,7 +6,7 @@ After SiLU or hardswish, which do not commute, a Mul does the dividing. A CPU ro
 too, so there it is divided as well: (x / s) * gate(s * (x / s)).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +35,7 @@ class Stretch:
     readers: list[Layer] = field(default_factory=list)
     after_smooth: list[ir.Value] = field(default_factory=list)  # each needs a Mul
     gates: list[ir.Node] = field(default_factory=list)  # each needs a Mul before it
+    added: list[ir.Value] = field(default_factory=list)  # the results of those Muls
 
 
 def stretches(model: ir.Model, through_gates: bool) -> Iterator[Stretch]:
@@ -61,10 +62,21 @@ def divide(stretch: Stretch, factors: np.ndarray) -> dict[ir.Value, ir.Value]:
     divided = {value: value for value in stretch.values}
     for value in stretch.after_smooth:
         divided[value] = multiplied(value, 1 / factors, readers(value), len(value.shape or ()) - 2)
+        stretch.added.append(divided[value])
     for gate in stretch.gates:
         value = required_input(gate)
-        multiplied(value, factors, [(gate, 0)], len(value.shape or ()) - 2)
+        stretch.added.append(multiplied(value, factors, [(gate, 0)], len(value.shape or ()) - 2))
     return divided
+
+
+def undo(stretch: Stretch, factors: np.ndarray, twins: Mapping[ir.Node, ir.Node]) -> None:
+    """In a copy of the graph, where `twins` are its nodes. Layers in floats need no Muls."""
+    writers, takers = (
+        [Layer(twins[x.node]) for x in s] for s in (stretch.writers, stretch.readers)
+    )
+    divide(Stretch(writers=writers, readers=takers), 1 / factors)
+    for mul in (twins[node] for value in stretch.added if (node := value.producer())):
+        mul.outputs[0].replace_all_uses_with(required_input(mul))
 
 
 def multiplied(

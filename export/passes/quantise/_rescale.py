@@ -58,16 +58,17 @@ def rescale_in_norm(
         value.name = f"{value.name}.even"
 
 
-def rescale_input(layers: Sequence[Layer], factors: np.ndarray) -> ir.Value:
-    """Returns the layers' new input. Other readers keep the old one."""
-    uses = [(layer.node, 0) for layer in layers]
-    divide(Stretch(readers=list(layers)), factors)
-    trailing = len(layers[0].weight.shape) - 2
-    return multiplied(layers[0].input, 1 / factors, uses, trailing)
+def rescale_input(layers: Sequence[Layer], factors: np.ndarray) -> Stretch:
+    """Other readers keep the old value."""
+    uses, trailing = [(layer.node, 0) for layer in layers], len(layers[0].weight.shape) - 2
+    divide(stretch := Stretch(readers=list(layers)), factors)
+    stretch.added.append(multiplied(layers[0].input, 1 / factors, uses, trailing))
+    return stretch
 
 
-def rescale_output(layer: Layer, factors: np.ndarray) -> None:
+def rescale_output(layer: Layer, factors: np.ndarray) -> Stretch:
     """Only the conv's own output is divided, for a runtime that rounds it. A Mul undoes that."""
-    divide(Stretch(writers=[layer]), factors)
     value = layer.node.outputs[0]
-    multiplied(value, factors, readers(value), len(layer.weight.shape) - 2)
+    divide(stretch := Stretch([value], writers=[layer]), factors)
+    stretch.added.append(multiplied(value, factors, readers(value), len(layer.weight.shape) - 2))
+    return stretch

@@ -90,19 +90,16 @@ def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, m
 
 @pytest.mark.slow
 def test_a_range_follows_the_error_and_not_the_largest_value(tmp_path):
-    g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(200, 1, 40, 40)).astype(np.float32)
+    g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(300, 1, 40, 40)).astype(np.float32)
     x[calibrating(x)[0], 0, 0, 0] = 30
     _, path, _ = quantised_graph(tmp_path, g, g.conv("x", 1, 2), x, precision="int8", check=False)
-    file = File(path)
+    file, x = File(path), x[calibrating(x)]
     step = file.array(file.of_type("QuantizeLinear")[0].input[1])
 
     def error(step):
         return np.square(np.clip(np.rint(x / step), -128, 127) * step - x).mean()
 
-    assert (
-        127 * step > np.sort(np.abs(x[calibrating(x)]), None)[-2]
-        and error(step) < error(30 / 127) / 2
-    )
+    assert 127 * step > np.sort(np.abs(x), None)[-2] and error(step) < error(30 / 127) / 2
 
 
 @pytest.mark.slow
@@ -147,12 +144,16 @@ def test_later_weights_make_up_for_the_rounding_of_earlier_ones(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tail", "least", "most"), [(0.5, 1.5, 6), (0, 0.8, 1.2)])
-def test_only_a_heavy_tail_gets_room_for_unseen_samples(tmp_path, tail, least, most):
+@pytest.mark.parametrize(
+    ("tail", "gain", "least", "most"),
+    [(0.5, 0.01, 2, 12), (0.5, 100, 0.8, 1.5), (0, 0.01, 0.8, 1.2)],
+)
+def test_a_heavy_tail_gets_room_where_that_does_little_harm(tmp_path, tail, gain, least, most):
     sizes = (np.arange(1, 65) / 65).reshape(-1, 1, 1, 1) ** -tail
     x = (sizes * np.random.default_rng(0).uniform(-1, 1, (64, 2, 8, 8))).astype(np.float32)
     g = Graph("n", 2, 8, 8)
-    file = File(quantised_graph(tmp_path, g, g.conv("x", 2, 2), x)[1])
+    y = g.op("Add", g.op("Mul", g.conv(g.op("Neg", "x"), 2, 2), float(gain)), "x")
+    file = File(quantised_graph(tmp_path, g, y, x, check=False)[1])
     step = file.array(file.of_type("QuantizeLinear")[0].input[1])
     assert least < 127 * step / np.abs(x[calibrating(x)]).max() < most
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests.export.models import small_net
 from tests.export.pipeline.support import (
+    OUTPUTS,
     SIZES,
     Detector,
     detected,

@@ -15,12 +15,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationW
 UNEVEN = torch.logspace(-1.2, 0.6, 24)
 
 
-def quantised(tmp_path, model, x, target="onnxruntime"):
+def quantised(tmp_path, model, x, target="onnxruntime", **more):
     """From an old exporter's file. The error on other samples, the kernels, and the report."""
     source, path, axes = tmp_path / "in.onnx", tmp_path / "out.onnx", {"x": {0: "n"}}
     options = {"dynamo": False, "opset_version": 19, "input_names": ["x"], "dynamic_axes": axes}
     torch.onnx.export(model.eval(), (x[:2],), source, **options)
-    report = quantize(source, path, x[:-16], **every_layer(target))
+    report = quantize(source, path, x[:-16], **every_layer(target), **more)
     run(path, x[:2], optimised_to=tmp_path / "fused.onnx")
     if x.is_floating_point():
         error = error_of(path, model, x[-16:])
@@ -54,6 +54,12 @@ def test_a_mobile_block_stays_in_integer_kernels(tmp_path, activation, gate):
     convs = File(tmp_path / "out.onnx").of_type("Conv")
     groups = {a.i for conv in convs for a in conv.attribute if a.name == "group"}
     assert 32 in groups and 24 not in groups
+
+    # With the block in floats, nothing is left of the factors that evened out its channels.
+    kept = "expand,depthwise,squeeze,excite,project"
+    error, _, report = quantised(tmp_path, model, torch.randn(64, 8, 6, 6), keep_float=kept)
+    assert error < 0.02 and report.passed
+    assert operators(tmp_path / "out.onnx")["Mul"] == (1 if activation is F.relu6 else 4)
 
 
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
