@@ -222,7 +222,7 @@ class Quantiser:
 
     def _insert(self, node: ir.Node, twins: dict[ir.Node, ir.Node], weight: RoundedWeight) -> None:
         if node.op_type == "Gather":
-            insert_table(twins[node], weight)
+            insert_table(twins[node], weight, self.scheme.for_cpu)
             return
         insert_weight(twins[node], weight)
         if weight.bias is not None and (at := Layer(node).bias_place()) and at[0] in twins:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
+import torch
 
 from ..calibration._budget import LEAST_CALIBRATION, Task, measure_for, split_for
 from ..calibration._quantiser import Quantiser
@@ -110,6 +111,8 @@ def quantize(
         precision, target, float_precision, max_drop, False, keep_float, allow_slower
     )
     task = Task(resolve_metric(metric, Pipeline()))
+    if max_drop is None and task.metric not in (None, "miou"):
+        raise ExportError("Here --metric says what the budget is in. Add --max-drop.")
     check_tolerance(tolerance)
     source = existing_file(onnx_in, "ONNX file")
     check_outputs([onnx_out], [data])
@@ -160,6 +163,7 @@ def quantize(
     return report
 
 
+@torch.inference_mode(False)  # it takes gradients
 def quantised(
     model: ir.Model,
     marks: list[Mark],

@@ -53,8 +53,11 @@ def insert_weight(node: ir.Node, weight: RoundedWeight) -> None:
     _feed(node, 1, weight.codes, weight.steps, weight.axis)
 
 
-def insert_table(node: ir.Node, table: RoundedWeight) -> None:
-    """Only the rows that are looked up become floats. A DQ would convert them all on each run."""
+def insert_table(node: ir.Node, table: RoundedWeight, for_cpu: bool) -> None:
+    """TensorRT takes codes only through a DQ, with which a CPU would convert every row each run."""
+    if not for_cpu:
+        _feed(node, 0, table.codes, table.steps, 0)
+        return
     graph, y, rows = node.graph, node.outputs[0], required_input(node, 1)
     assert graph is not None and y.dtype is not None
     name, dtype = layer_name(node), y.dtype
@@ -92,7 +95,7 @@ def insert_bias(node: ir.Node, index: int, bias: np.ndarray, steps: np.ndarray |
 
 def _feed(node: ir.Node, index: int, stored: np.ndarray, steps: np.ndarray, axis: int) -> None:
     assert node.graph is not None
-    name = f"{layer_name(node)}.{'weight' if index == 1 else 'bias'}"
+    name = f"{layer_name(node)}.{'bias' if stored.dtype == np.int32 else 'weight'}"
     small = add_initializer(node.graph, f"{name}.q", stored)
     constants = _constants(node.graph, name, steps, np.zeros(steps.shape, stored.dtype))
     restored = ir.val(f"{small.name}.dq", constants[0].dtype, small.shape)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from tests.export.passes.fold.graphs import Graph
 from tests.export.quantised import File, every_layer, patterns, pictures, quantised_graph, run
@@ -83,7 +84,8 @@ def test_the_default_budget_takes_as_many_layers_as_it_needs(tmp_path):
     g, weight = Graph("n", 64), RANDOM.normal(size=(64, 64)) / 8
     y = g.op("MatMul", g.op("Add", "x", 300.0), weight - weight.mean(0), name="fragile")
     x = RANDOM.normal(size=(60, 64)).astype(np.float32)
-    source, path, report = quantised_graph(tmp_path, g, g.op("MatMul", y, g.weight(64, 8)), x)
+    with torch.inference_mode():
+        source, path, report = quantised_graph(tmp_path, g, g.op("MatMul", y, g.weight(64, 8)), x)
     found = report.quantisation
     assert found.share == pytest.approx(1 / 9) and "budget" in found.layers[0].reason
     assert (found.calibration_samples, found.budget.samples) == (40, 20)

@@ -52,3 +52,13 @@ def test_an_int8_engine_is_under_a_third_of_the_size(tmp_path):
     quantize(source, tmp_path / "int8.onnx", x, check=False)
     sizes = [build_engine(tmp_path / f"{n}.onnx", tmp_path / n).bytes for n in ("fp32", "int8")]
     assert sizes[1] < sizes[0] / 3
+
+
+def test_an_engine_keeps_an_embedding_table_in_int8(tmp_path):
+    g = Graph("n", 4)
+    y = g.op("MatMul", g.op("Gather", g.weight(30_000, 128), "x"), g.weight(128, 16))
+    file = g.model(y)
+    file.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    onnx.save(file, source := tmp_path / "fp32.onnx")
+    quantize(source, tmp_path / "int8.onnx", g.random.integers(30_000, size=(48, 4)))
+    assert build_engine(tmp_path / "int8.onnx", tmp_path / "m.engine").bytes < 1.5 * 30_000 * 128
