@@ -8,16 +8,34 @@ import torch
 from benchmarks.int8_peers import by_onnxruntime
 from tests.export.models import assert_computes
 from tests.export.passes.fold.graphs import Graph
-from tests.export.quantised import File, error_of, patterns, pictures, quantised_graph, run
-from trainops_export import quantize
-from trainops_export.calibration import _harm, _quantiser
+from tests.export.quantised import (
+    File,
+    error_of,
+    every_layer,
+    patterns,
+    pictures,
+    quantised_graph,
+    run,
+)
+from trainops_export import TensorSpec, quantize
+from trainops_export.calibration._balance import Balance
+from trainops_export.calibration._budget import split_for
 from trainops_export.calibration._observe import observe
 from trainops_export.graph._onnx_file import load_onnx, save_onnx
 from trainops_export.graph._specs import input_specs
 from trainops_export.load._samples import open_samples
 from trainops_export.passes.quantise._equalise import divide, stretches
+from trainops_export.passes.quantise._forms import choose_forms
+from trainops_export.passes.quantise._grid import Scheme
 
 RANDOM = np.random.default_rng(0)
+
+
+def calibrating(x):
+    """The indices of the samples that the default budget does not hold out."""
+    return split_for(
+        open_samples(x, [TensorSpec("x", "float32", ["n", *x.shape[1:]])]), None, None
+    )[0].order
 
 
 @pytest.mark.slow
@@ -49,10 +67,12 @@ def test_fp8_is_as_close_as_torchs_own_rounding(quantised):
 
 
 @pytest.mark.slow
-def test_any_factors_keep_the_function(float_patterns, tmp_path):
-    model = load_onnx(float_patterns)
-    found = list(stretches(model))
-    assert any(len(s.writers) == 2 for s in found) and any(s.after_smooth for s in found)
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_any_factors_keep_the_function(float_patterns, tmp_path, target):
+    choose_forms(model := load_onnx(float_patterns), scheme := Scheme("int8", target))
+    found = list(stretches(model, scheme.for_cpu))
+    assert any(len(s.writers) == 2 for s in found)
+    assert any(s.gates if scheme.for_cpu else s.after_smooth for s in found)
     for stretch in found:
         divide(stretch, RANDOM.uniform(0.1, 10, stretch.values[0].shape[1]))
     save_onnx(model, tmp_path / "m.onnx")
@@ -62,19 +82,18 @@ def test_any_factors_keep_the_function(float_patterns, tmp_path):
 @pytest.mark.slow
 def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, monkeypatch):
     paths, x = (quantised()[0], tmp_path / "uneven.onnx"), pictures(200, seed=1)
-    monkeypatch.setattr(_quantiser, "equalise", lambda *arguments: {})
-    monkeypatch.setattr(_harm, "_MOST_IN_FLOATS", 0)
-    quantize(float_patterns, tmp_path / "uneven.onnx", pictures(128), check=False)
+    monkeypatch.setattr(Balance, "_best_factors", lambda *arguments: None)
+    quantize(float_patterns, tmp_path / "uneven.onnx", pictures(128), check=False, **every_layer())
     even, uneven = (error_of(path, patterns(), x) for path in paths)
     assert even < uneven / 3
 
 
 @pytest.mark.slow
 def test_a_range_follows_the_error_and_not_the_largest_value(tmp_path):
-    g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(200, 1, 40, 40)).astype(np.float32)
-    x[0, 0, 0, 0] = 30
+    g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(300, 1, 40, 40)).astype(np.float32)
+    x[calibrating(x)[0], 0, 0, 0] = 30
     _, path, _ = quantised_graph(tmp_path, g, g.conv("x", 1, 2), x, precision="int8", check=False)
-    file = File(path)
+    file, x = File(path), x[calibrating(x)]
     step = file.array(file.of_type("QuantizeLinear")[0].input[1])
 
     def error(step):
@@ -125,14 +144,18 @@ def test_later_weights_make_up_for_the_rounding_of_earlier_ones(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tail", "least", "most"), [(0.5, 1.5, 6), (0, 0.8, 1.2)])
-def test_only_a_heavy_tail_gets_room_for_unseen_samples(tmp_path, tail, least, most):
+@pytest.mark.parametrize(
+    ("tail", "gain", "least", "most"),
+    [(0.5, 0.01, 2, 12), (0.5, 100, 0.8, 1.5), (0, 0.01, 0.8, 1.2)],
+)
+def test_a_heavy_tail_gets_room_where_that_does_little_harm(tmp_path, tail, gain, least, most):
     sizes = (np.arange(1, 65) / 65).reshape(-1, 1, 1, 1) ** -tail
     x = (sizes * np.random.default_rng(0).uniform(-1, 1, (64, 2, 8, 8))).astype(np.float32)
     g = Graph("n", 2, 8, 8)
-    file = File(quantised_graph(tmp_path, g, g.conv("x", 2, 2), x)[1])
+    y = g.op("Add", g.op("Mul", g.conv(g.op("Neg", "x"), 2, 2), float(gain)), "x")
+    file = File(quantised_graph(tmp_path, g, y, x, check=False)[1])
     step = file.array(file.of_type("QuantizeLinear")[0].input[1])
-    assert least < 127 * step / np.abs(x).max() < most
+    assert least < 127 * step / np.abs(x[calibrating(x)]).max() < most
 
 
 @pytest.mark.slow
