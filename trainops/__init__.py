@@ -18,6 +18,8 @@ from .head.shards._holders import mark_sharded
 from .loss._linear import sharded_linear
 from .loss._model_parallel import ModelParallelCrossEntropy
 from .loss._sharded import ShardedCrossEntropyLoss, class_range, sharded_cross_entropy
+from .loss.pixels._iou import class_iou
+from .loss.pixels._loss import pixel_cross_entropy
 from .replay import CaptureError, CaptureStats, capture_module, capture_step, uncaptured
 from .storage._files import DamagedCheckpointError
 from .training._clipping import clip_grad_norm_
@@ -47,6 +49,7 @@ __all__ = [
     "SyncBN",
     "capture_module",
     "capture_step",
+    "class_iou",
     "class_range",
     "clip_grad_norm_",
     "convert_sync_batchnorm",
@@ -59,6 +62,7 @@ __all__ = [
     "load_classes",
     "local_state_dict",
     "mark_sharded",
+    "pixel_cross_entropy",
     "recompute_statistics",
     "revert_sync_batchnorm",
     "save_checkpoint",

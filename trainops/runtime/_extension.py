@@ -22,7 +22,7 @@ from pathlib import Path
 
 import torch
 
-LIBRARIES = ("batchnorm", "cross_entropy", "replay")
+LIBRARIES = ("batchnorm", "cross_entropy", "pixels", "replay")
 _SOURCES = Path(__file__).parents[1] / "csrc"
 _COMPILE_SCRIPT = Path(__file__).with_name("_compile.py")
 _LONGEST_BUILD_SECONDS = 3600
