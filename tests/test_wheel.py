@@ -88,7 +88,7 @@ def test_doctor_builds_the_extension_without_a_gpu(home, monkeypatch):
         settings["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # these kernels never run
     output = run(home / "env/bin/trainops", "doctor", "--build", cwd=home, **settings)
     states = dict(line.strip().split("  ", 1) for line in output.splitlines())
-    for component in "torch", "nvcc", "extension: batchnorm", "extension: cross_entropy":
+    for component in "torch", "nvcc", *(f"extension: {name}" for name in _extension.LIBRARIES):
         assert states[component].split()[0] == "ok"
     assert {"CUDA", "NCCL", "ONNX Runtime", "TensorRT", "pycuda"} <= states.keys()
-    assert len(list((home / "cache").glob("*.so"))) == 3
+    assert len(list((home / "cache").glob("*.so"))) == len(_extension.LIBRARIES)

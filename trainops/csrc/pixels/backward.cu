@@ -1,9 +1,9 @@
 // The coarse gradient, gathered. A thread takes a few classes of one row of logits and one cell
-// along x. It visits that cell's pixels in every row that the logits reach, and sums their gradients
-// for the cell's two ends. Neighbouring cells then meet in shared memory, so a block's last cell is
-// also the next block's first.
+// along x. It visits that cell's pixels in every row that the logits reach, and sums their
+// gradients for the cell's two ends. Neighbouring cells then meet in shared memory, so a block's
+// last cell is also the next block's first.
+#include "gradient.cuh"
 #include "resize.cuh"
-#include "terms.cuh"
 
 namespace trainops::pixels {
 namespace {
@@ -23,13 +23,7 @@ struct Ends {
   W left[kClasses] = {}, right[kClasses] = {};
 };
 
-template <typename W>
-struct Factors {
-  const W *log_sums, *shares, *class_weight;
-  W hard, soft_mass;
-};
-
-// Adds `row_share` of the gradients of `count` adjacent pixels, whose cell has `logits` at its ends.
+// Adds `row_share` of the gradients of a cell's `count` pixels. `logits` are those at its ends.
 template <typename W>
 __device__ void add_row(Ends<W>& sums, const Ends<W>& logits, const Problem& p, const Axis<W>& x,
                         const Factors<W>& f, const W (&smoothing)[kClasses], int first_class,
@@ -37,20 +31,13 @@ __device__ void add_row(Ends<W>& sums, const Ends<W>& logits, const Problem& p, 
   Ends<W> row;
 #pragma unroll 2
   for (int i = 0; i < count; ++i, ++pixel, remainder += x.step.value) {
-    const int64_t label = read_label(p.labels, pixel);
-    const bool counted = is_counted(p, label);
-    const W stored = __ldg(f.log_sums + pixel);
-    // A pixel that does not count gets probabilities of 0, where they might overflow.
-    const W log_sum = counted ? stored : cuda::std::numeric_limits<W>::infinity();
-    const W share = !counted ? W(0) : f.shares ? __ldg(f.shares + pixel) : W(1);
-    const W hard = counted && f.class_weight ? f.hard * __ldg(f.class_weight + label) : f.hard;
-    const W fraction = x.fraction(remainder), to_right = share * fraction, to_left = share - to_right;
-    const int own = int(label) - first_class;
+    const PixelTerms<W> terms = f.terms_of(p, pixel);
+    const W fraction = x.fraction(remainder);
+    const W to_right = terms.share * fraction, to_left = terms.share - to_right;
 #pragma unroll
     for (int k = 0; k < kClasses; ++k) {
-      const W probability = quick_exp(between(logits.left[k], logits.right[k], fraction) - log_sum);
-      W gradient = fma(probability, hard + f.soft_mass, -smoothing[k]);
-      if (own == k) gradient -= hard;
+      const W logit = between(logits.left[k], logits.right[k], fraction);
+      const W gradient = f.gradient(terms, logit, smoothing[k], terms.label - first_class == k);
       row.left[k] += to_left * gradient;
       row.right[k] += to_right * gradient;
     }
@@ -91,12 +78,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 2 : 1)
     gradient_kernel(Problem p, Axes<W> axes, Plan plan, Upstream upstream, T* gradient,
                     Strides strides) {
   __shared__ W lefts[kClasses][kThreads], rights[kClasses][kThreads];
-  const W soft = W(p.label_smoothing) / p.classes;
-  const Factors<W> f{static_cast<const W*>(upstream.log_sums),
-                     static_cast<const W*>(upstream.shares),
-                     static_cast<const W*>(p.class_weight),
-                     W(1 - p.label_smoothing),
-                     soft * class_mass<W>(p)};
+  const Factors<W> f(p, upstream);
 
   int64_t slot = threadIdx.x, block = blockIdx.x;
   const int chunk = plan.chunks.split(slot), part = plan.parts.split(slot);
@@ -112,13 +94,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 2 : 1)
     W smoothing[kClasses];
 #pragma unroll
     for (int k = 0; k < kClasses; ++k) {
-      smoothing[k] = soft;
-      if (f.class_weight) smoothing[k] *= f.class_weight[min(first_class + k, p.classes - 1)];
+      smoothing[k] = f.smoothing(min(first_class + k, p.classes - 1));
     }
     const int remainder = axes.x.remainder(first_x, cell);
     const T* logits = static_cast<const T*>(p.logits) + picture * p.strides.picture;
     // Along an axis that is not resized, a logit reaches only its own pixel, in the later cell.
-    const int first_cell_z = z + (p.coarse.z == p.fine.z), first_cell_y = y + (p.coarse.y == p.fine.y);
+    const int first_cell_z = z + (p.coarse.z == p.fine.z);
+    const int first_cell_y = y + (p.coarse.y == p.fine.y);
     const int middle_z = axes.z.first_pixel(z + 1), end_z = axes.z.first_pixel(z + 2);
     for (int plane = axes.z.first_pixel(first_cell_z); plane < end_z; ++plane) {
       const int cell_z = z + (plane >= middle_z);
@@ -161,8 +143,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 2 : 1)
 
   // This thread writes the logit at the right end of its cell, and the left end of the next.
   if (!has_work || part != 0 || slot == plan.cells - 1 || cell == p.coarse.x) return;
-  const W scale = *static_cast<const W*>(upstream.gradient) /
-                  *static_cast<const W*>(upstream.divisor) * upstream.ranks;
+  const W scale = scale_of<W>(upstream);
   const int next_cell = plan.chunks.value * plan.parts.value;
   W totals[kClasses] = {};
 #pragma unroll 1
@@ -200,6 +181,9 @@ Plan plan_for(const Problem& p) {
 void pixel_gradient(const Problem& p, const Upstream& upstream, void* gradient, Strides strides,
                     cudaStream_t stream) {
   if (p.pictures == 0) return;
+  if (p.coarse.z == p.fine.z && p.coarse.y == p.fine.y && p.coarse.x == p.fine.x) {
+    return same_size_gradient(p, upstream, gradient, strides, stream);
+  }
   const Plan plan = plan_for(p);
   const int64_t blocks = divide_up(plan.all_cells - 1, plan.cells - 1) * plan.class_groups.value;
   with_type(p.dtype, [&](auto type) {

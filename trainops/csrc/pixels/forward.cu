@@ -28,7 +28,8 @@ struct Runs {
 };
 
 // `origin` is the first class of the first column. The classes are padded to whole vectors.
-template <bool kDeep, typename T, typename W>
+// kRows coarse rows surround the run: 1, 2 along y, or 4 along z and y.
+template <int kRows, typename T, typename W>
 __device__ void fill(Tile<W>& tile, const T* origin, const Strides& strides, Place<W> z, Place<W> y,
                      int columns, int classes) {
   const int padded = divide_up(classes, Tile<W>::kWidth) * Tile<W>::kWidth;
@@ -37,10 +38,10 @@ __device__ void fill(Tile<W>& tile, const T* origin, const Strides& strides, Pla
   const T* top = origin + z.left * strides.z + y.left * strides.y;
   const int64_t down = (y.right - y.left) * strides.y, back = (z.right - z.left) * strides.z;
   const auto along_z = [&](const T* from) {
-    if constexpr (kDeep) return between(read_logit(from), read_logit(from + back), z.fraction);
+    if constexpr (kRows == 4) return between(read_logit(from), read_logit(from + back), z.fraction);
     return read_logit(from);
   };
-  constexpr int kAtOnce = kDeep ? 2 : 4;  // loads in flight
+  constexpr int kAtOnce = kRows == 4 ? 2 : 4;  // loads in flight
   const int entries = columns * padded;
 #pragma unroll 1
   for (int first = threadIdx.x % kWarp; first < entries; first += kAtOnce * kWarp) {
@@ -51,7 +52,8 @@ __device__ void fill(Tile<W>& tile, const T* origin, const Strides& strides, Pla
       const int slow = entry * reciprocal >> 16, fast = entry - slow * inner;
       const int column = classes_first ? slow : fast, c = classes_first ? fast : slow;
       const T* from = top + min(c, classes - 1) * strides.channel + column * strides.x;
-      const W value = between(along_z(from), along_z(from + down), y.fraction);
+      W value = along_z(from);
+      if constexpr (kRows > 1) value = between(value, along_z(from + down), y.fraction);
       values[k] = c < classes ? value : kRuledOut<W>;
       slots[k] = &tile.logits[column][c];
     }
@@ -141,10 +143,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 4 : 1)
       for (int first = 0; first < p.classes; first += Tile<W>::kClasses) {
         const int classes = min(p.classes - first, Tile<W>::kClasses);
         const T* from = origin + first * p.strides.channel;
-        if (z.left == z.right) {
-          fill<false>(tile, from, p.strides, z, y, columns, classes);
+        if (z.left != z.right) {
+          fill<4>(tile, from, p.strides, z, y, columns, classes);
+        } else if (y.left != y.right) {
+          fill<2>(tile, from, p.strides, z, y, columns, classes);
         } else {
-          fill<true>(tile, from, p.strides, z, y, columns, classes);
+          fill<1>(tile, from, p.strides, z, y, columns, classes);
         }
         if (smooths && lane < Tile<W>::kClasses) {
           tile.weights[lane] = lane >= classes ? 0 : class_weight ? class_weight[first + lane] : 1;
@@ -158,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(W) == 4 ? 4 : 1)
       }
     }
 
-    W log_sum = 0, loss = -cuda::std::numeric_limits<W>::infinity();
+    W log_sum = cuda::std::numeric_limits<W>::infinity(), loss = -log_sum;
     if (counted) {
       const W weight = class_weight ? class_weight[label] : W(1), above = log(softmax.exp_sum);
       log_sum = softmax.peak + above;

@@ -33,8 +33,8 @@ struct Place {
   W fraction;
 };
 
-// Pixel i is at (step * i + offset) / unit. Cell k holds those from k up to k + 1, which lie between
-// logits k - 1 and k. So there is one cell more than logits, and the outer two have a single logit.
+// Pixel i is at (step * i + offset) / unit. Cell k holds those from k up to k + 1, between logits
+// k - 1 and k. So there is one cell more than logits, and the outer two have a single logit.
 template <typename W>
 struct Axis {
   int coarse, fine, offset;
@@ -50,7 +50,9 @@ struct Axis {
   }
 
   __device__ int left(int cell) const { return max(cell - 1, 0); }
-  __device__ int right(int cell) const { return coarse == fine ? left(cell) : min(cell, coarse - 1); }
+  __device__ int right(int cell) const {
+    return coarse == fine ? left(cell) : min(cell, coarse - 1);
+  }
 
   // A product that the compiler may not fuse, so that both passes get the same bits.
   __device__ W fraction(int remainder) const { return fma(W(remainder), inverse_unit, W(0)); }

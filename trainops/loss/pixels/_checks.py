@@ -4,7 +4,9 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from ...runtime import _torch_private as private
 from .._sharded import check_floats
 
 _LONGEST_SIDE = 1 << 20  # as in csrc/pixels/kernels.h
@@ -18,6 +20,13 @@ def check_tensors(logits: Tensor, target: Tensor, confusion: Tensor | None) -> N
                 "If the model has several outputs, take the loss of each."
             )
     check_floats("logits", logits)
+    if not torch.compiler.is_compiling() and (
+        private.is_in_torch_func() or unpack_dual(logits).tangent is not None
+    ):
+        raise NotImplementedError(
+            "pixel_cross_entropy does not work under torch.func or forward-mode autograd. "
+            "Use F.interpolate and F.cross_entropy there."
+        )
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
         raise TypeError(
             f"target must hold integer class indices, not {target.dtype}. Convert it with .long()."
@@ -61,7 +70,13 @@ def check_tensors(logits: Tensor, target: Tensor, confusion: Tensor | None) -> N
         )
 
 
-def check_options(ignore_index: int, label_smoothing: float, hardest: int | float | None) -> None:
+def check_options(
+    weight: Tensor | None, ignore_index: int, label_smoothing: float, hardest: int | float | None
+) -> None:
+    if weight is not None and not isinstance(weight, Tensor):
+        raise TypeError(
+            f"weight must be a tensor on the logits' device, not {type(weight).__name__}."
+        )
     if not isinstance(ignore_index, int | Integral):
         raise TypeError(f"ignore_index must be one whole number, not {ignore_index!r}.")
     if not 0 <= label_smoothing <= 1:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ...runtime import _extension, _groups
+from ...runtime import _torch_private as private
 from .._sharded import as_class_weight
 from . import _checks, _hardest, _stages
 
@@ -23,7 +24,7 @@ def pixel_cross_entropy(
     confusion: Tensor | None = None,
     process_group: ProcessGroup | None = None,
 ) -> Tensor:
-    """`F.cross_entropy` of the logits, resized linearly to the target, over the pixels of all ranks.
+    """`F.cross_entropy` of logits that are resized linearly to the target, over all ranks.
 
     Every rank gets the same loss. The gradient is multiplied by the number of ranks, which DDP
     then divides by, so training equals that of one process with all the pictures.
@@ -42,7 +43,7 @@ def pixel_cross_entropy(
     its gradient are 0.
     """
     _checks.check_tensors(logits, target, confusion)
-    _checks.check_options(ignore_index, label_smoothing, hardest)
+    _checks.check_options(weight, ignore_index, label_smoothing, hardest)
     group = _groups.resolve(process_group)
     if weight is not None:
         weight = as_class_weight(weight, logits.shape[1], logits)
@@ -51,6 +52,8 @@ def pixel_cross_entropy(
     target = (target if target.dtype == torch.uint8 else target.long()).contiguous()
     options = ignore_index, label_smoothing, bool(align_corners)
     kept = logits.requires_grad and torch.is_grad_enabled(), hardest is not None
+    if not torch.compiler.is_compiling() and private.is_in_backward():
+        confusion = None  # a checkpoint repeats a call that has been counted
     # Outside the autograd function, in which torch.compile lets nothing write to `confusion`.
     totals, log_sums, losses = _stages.pixel_losses(
         logits.detach(), target, weight, *options, *kept, confusion
@@ -91,7 +94,8 @@ class _Mean(torch.autograd.Function):
                 "Use F.interpolate and F.cross_entropy for that loss."
             )
         logits, target, weight, log_sums, shares, divisor = ctx.saved_tensors
+        options: tuple[int, float, bool] = ctx.options
         gradient = _stages.pixel_gradient(
-            logits, target, weight, *ctx.options, log_sums, shares, upstream, divisor, ctx.ranks
+            logits, target, weight, *options, log_sums, shares, upstream, divisor, ctx.ranks
         )
         return gradient, *[None] * 8

@@ -42,7 +42,7 @@ def pixel_losses(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The (1, 3) totals, and each pixel's logsumexp and loss, flat, or empty if they are not kept.
 
-    A pixel that does not count has a logsumexp of 0 and a loss of -inf.
+    A pixel that does not count has a logsumexp of inf and a loss of -inf.
     """
     classes, weights = logits.shape[1], _weights(class_weight, logits)
     totals, log_sums, losses = _outputs(logits, target, keeps_log_sums, keeps_losses)
@@ -66,7 +66,7 @@ def pixel_losses(
         outside = given.where(~counted & (given != ignore_index), 0).flatten().double()
         sums[BAD_LABEL] = _furthest(torch.cat([sums[BAD_LABEL:], outside]))
         if keeps_log_sums:
-            log_sums.view(target.shape)[where] = (peak + above).where(counted, 0)
+            log_sums.view(target.shape)[where] = (peak + above).where(counted, torch.inf)
         if keeps_losses:
             losses.view(target.shape)[where] = loss.where(counted, -torch.inf)
         if confusion is not None:

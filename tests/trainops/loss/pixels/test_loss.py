@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from trainops import class_iou, pixel_cross_entropy
@@ -22,6 +23,9 @@ SHAPES = {
     "whole factor": ((2, 19, 4, 8), (32, 64)),
     "odd factor": ((2, 21, 5, 9), (33, 65)),
     "same size": ((2, 5, 7, 70), (7, 70)),
+    "same size, with more classes than a block has threads": ((1, 301, 2, 3, 4), (2, 3, 4)),
+    "same width": ((2, 5, 3, 40), (7, 40)),
+    "same height": ((2, 5, 7, 9), (7, 40)),
     "just larger, so the most logits under a warp": ((1, 6, 3, 99), (4, 100)),
     "smaller": ((2, 3, 20, 150), (7, 41)),
     "much smaller": ((1, 3, 9, 200), (2, 3)),
@@ -67,7 +71,9 @@ def test_random_sizes_in_blocks_of_any_size(device, sides, classes, align_corner
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("shape", [((2, 37, 3, 5), (11, 35)), ((1, 3, 2, 3, 4), (5, 6, 9))])
+@pytest.mark.parametrize(
+    "shape", [((2, 37, 3, 5), (11, 35)), ((1, 3, 2, 3, 4), (5, 6, 9)), ((2, 3, 9, 20), (9, 20))]
+)
 def test_every_option(device, shape, dtype):
     logits, target = problem(device, *shape, dtype)
     weights = torch.rand(shape[0][1], device=device).index_fill(0, torch.tensor(1).to(device), 0)
@@ -96,6 +102,7 @@ def test_byte_156_is_not_the_default_ignore_index(device):
 def test_views(device):
     logits, target = problem(device, (4, 9, 6, 10), (24, 20))
     check(logits[::2, 1:, 1:, ::3], target[::2].clamp(max=7).transpose(1, 2))
+    check(logits[:, :, 1:, ::2], target[:, :5, :5])
     check(logits.transpose(2, 3), target[:, 3:, :-1])
     check(logits[:1].expand(4, -1, -1, -1), target[:1].expand(4, -1, -1))
 
@@ -175,7 +182,6 @@ def test_confusion_counts_add_up(device, classes):
     expected = confusion.clone()
     for hardest in None, 10:
         logits, target = problem(device, (2, classes, 4, 5), (19, 40))
-        check(logits, target, hardest=hardest)
         pixel_cross_entropy(logits, target, hardest=hardest, confusion=confusion)
         expected += confusion_of(logits, target)
     assert torch.equal(confusion, expected)
@@ -202,12 +208,20 @@ def test_what_autograd_offers_around_the_loss(device):
     loss, gradient = check(logits, target)
     logits.requires_grad_()
     with torch.autocast(device, torch.bfloat16):
-        again = checkpoint(pixel_cross_entropy, logits, target, use_reentrant=False)
+        confusion = target.new_zeros(4, 4)
+        again = checkpoint(
+            pixel_cross_entropy, logits, target, confusion=confusion, use_reentrant=False
+        )
         for _ in range(2):
             (found,) = torch.autograd.grad(1024 * again, logits, retain_graph=True)
             assert torch.equal(again, loss) and torch.equal(found, gradient)
+    assert confusion.sum() == (target >= 0).sum()
     with pytest.raises(NotImplementedError, match="pixel_cross_entropy has no double backward"):
         torch.autograd.grad(again, logits, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"under torch\.func"):
+        torch.func.grad(pixel_cross_entropy)(logits, target)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        pixel_cross_entropy(forward_ad.make_dual(logits, logits), target)
 
     loss = pixel_cross_entropy(logits, target)
     target.zero_()
@@ -263,6 +277,7 @@ def test_the_gpu_names_a_label_out_of_range(hardest):
         ({"target": torch.tensor(0).expand(2, 1, 2**20 + 1)}, ValueError, "1 to 1,048,576"),
         ({"target": torch.zeros(2, 8, 8, device="meta").long()}, ValueError, "target is on meta"),
         ({"weight": torch.ones(4)}, ValueError, "all 3 classes"),
+        ({"weight": [1, 1, 1]}, TypeError, "weight must be a tensor"),
         ({"ignore_index": None}, TypeError, "one whole number"),
         ({"label_smoothing": 1.5}, ValueError, "between 0 and 1"),
         *(({"hardest": x}, ValueError, "hardest must") for x in (0, 0.0, 100.0, True, math.nan)),
