@@ -25,6 +25,7 @@ NAMES = (
     "convergence",
     "scale",
     "loss",
+    "pixels",
     "head",
     "folding",
     "zoo",
