@@ -11,9 +11,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/syncbn.md", "docs/capture.md", "docs/segmentation.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/syncbn.md", "docs/capture.md"])
 @pytest.mark.slow
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

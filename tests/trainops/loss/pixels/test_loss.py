@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+from tests import manual
 from trainops import class_iou, pixel_cross_entropy
 from trainops.loss.pixels import _stages
 
@@ -194,6 +195,16 @@ def test_the_first_of_equal_classes_is_the_prediction(device):
     with torch.inference_mode():
         pixel_cross_entropy(logits, confusion.new_zeros(1, 8, 8), confusion=confusion)
     assert confusion[0, 5] == confusion.sum() == 64
+
+
+@pytest.mark.slow
+def test_the_manuals_examples():
+    training, counting = manual.examples("docs/segmentation.md", language="python")
+    exec(training, names := {})
+    assert names["logits"].shape == (2, 21, 4, 4)
+    assert all(parameter.grad is not None for parameter in names["model"].parameters())
+    exec(counting, names)
+    assert names["confusion"].sum() == 3 * names["masks"].numel()
 
 
 def test_class_iou():
