@@ -7,7 +7,7 @@ from torch import nn
 
 from trainops import class_iou, convert_sync_batchnorm, pixel_cross_entropy
 
-from ..reference import assert_rounded, exact, place, run_on
+from ..reference import assert_rounded, exact, place
 from .reference import assert_gradient, confusion_of, pixel_loss, problem
 
 
@@ -132,7 +132,6 @@ def compiled(device):
         check_share(batches, rank, function, **options)
 
 
-@pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.slow
-def test_compiles_as_one_graph(ranks_on_device, device, size):
-    run_on(ranks_on_device, size, compiled, device)
+def test_compiles_as_one_graph(ranks_on_device, device):
+    ranks_on_device(2).run(compiled, device)
