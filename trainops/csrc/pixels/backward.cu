@@ -8,7 +8,7 @@
 namespace trainops::pixels {
 namespace {
 
-constexpr int kClasses = 4;               // of a thread
+constexpr int kClasses = 8;              // of a thread; with 4, 150 classes take a fifth longer
 constexpr int kEnoughThreads = 100'000;  // to fill a GPU
 
 // A block is (chunks of classes, parts of the rows, cells), the first varying fastest.

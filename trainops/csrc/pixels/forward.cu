@@ -41,7 +41,7 @@ __device__ void fill(Tile<W>& tile, const T* origin, const Strides& strides, Pla
     if constexpr (kRows == 4) return between(read_logit(from), read_logit(from + back), z.fraction);
     return read_logit(from);
   };
-  constexpr int kAtOnce = kRows == 4 ? 2 : 4;  // loads in flight
+  constexpr int kAtOnce = kRows == 1 ? 8 : 2;  // loads in flight
   const int entries = columns * padded;
 #pragma unroll 1
   for (int first = threadIdx.x % kWarp; first < entries; first += kAtOnce * kWarp) {
