@@ -35,16 +35,17 @@ def nccl_group() -> dist.ProcessGroup:
 def wall_times(steps: Mapping[str, Step], rounds: int = 7, repeats: int = 5) -> dict[str, float]:
     """Median seconds for each step. The steps take turns, so that drift hits them all alike."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
+    synchronize = torch.get_device_module().synchronize
     for step in steps.values():
         for _ in range(3):
             step()
     for _ in range(rounds):
         for name, step in steps.items():
-            torch.cuda.synchronize()
+            synchronize()
             start = time.perf_counter()
             for _ in range(repeats):
                 step()
-            torch.cuda.synchronize()
+            synchronize()
             samples[name].append((time.perf_counter() - start) / repeats)
     return {name: statistics.median(times) for name, times in samples.items()}
 

@@ -30,22 +30,22 @@ class Entry:
     plain: dict[str, Any] | None = field(default_factory=dict)  # exports the network alone
 
 
-def classifier(folder: Path) -> Entry:
+def classifier(folder: Path, pretrained: bool = True) -> Entry:
     import timm
 
-    model = trainops_export.load_model("timm:resnet18.a1_in1k")
+    model = trainops_export.load_model("timm:resnet18.a1_in1k", pretrained=pretrained)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     return Entry(model, transform, lambda y, picture: y[0].argmax(), {})
 
 
-def yolo(folder: Path) -> Entry:
+def yolo(folder: Path, side: int = 128, classes: int = len(NAMES)) -> Entry:
     from ultralytics.cfg import get_cfg
     from ultralytics.data.augment import LetterBox
     from ultralytics.nn.tasks import DetectionModel
     from ultralytics.utils import nms, ops
 
-    model: Any = DetectionModel("yolo11n.yaml", nc=len(NAMES), verbose=False)
-    model.args = get_cfg(overrides={"imgsz": (side := 128)})
+    model: Any = DetectionModel("yolo11n.yaml", nc=classes, verbose=False)
+    model.args = get_cfg(overrides={"imgsz": side})
 
     def after(y: Any, picture: Image.Image) -> dict[str, Tensor]:
         (rows,) = nms.non_max_suppression(y[0] if isinstance(y, tuple) else y, 0.25, 0.7)
@@ -68,7 +68,7 @@ def yolo(folder: Path) -> Entry:
 def detector(name: str, steps: int, folder: Path, **arguments: int) -> Entry:
     given = {"num_classes": len(NAMES) + 1, **arguments}
     model: Any = trainops_export.load_model(f"torchvision:{name}", given, pretrained=False)
-    if "resnet50" in name:  # one core trains only the heads of these
+    if steps and "resnet50" in name:  # one core trains only the heads of these
         pretrained: Any = trainops_export.load_model("timm:resnet50.a1_in1k")
         model.backbone.body.load_state_dict(pretrained.state_dict(), strict=False)
         model.backbone.body.requires_grad_(False)
@@ -81,12 +81,20 @@ def detector(name: str, steps: int, folder: Path, **arguments: int) -> Entry:
     return Entry(model, to_tensor, lambda y, _: y[0], {"nms": True}, loss, training, 1, None)
 
 
-def detr(folder: Path) -> Entry:
+def detr(folder: Path, pretrained: bool = True) -> Entry:
     import transformers
 
     name, size = "facebook/detr-resnet-50", {"shortest_edge": 256, "longest_edge": 427}
-    processor = transformers.AutoImageProcessor.from_pretrained(name, size=size)
-    model: Any = trainops_export.load_model(f"hf:{name}")
+    model: Any
+    if pretrained:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, size=size)
+        model = trainops_export.load_model(f"hf:{name}")
+    else:
+        processor = transformers.DetrImageProcessor()
+        backbone = transformers.ResNetConfig(out_features=["stage4"])
+        untrained: Any = {"backbone": None, "use_timm_backbone": False, "num_labels": 91}
+        config = transformers.DetrConfig(backbone_config=backbone, **untrained)
+        model = transformers.DetrForObjectDetection(config)
     processor.save_pretrained(folder)
     model.name_or_path = str(folder)
 
@@ -107,12 +115,12 @@ def _mask(y: Any, picture: Image.Image) -> Tensor:
     return F.interpolate(y, picture.size[::-1], mode="bilinear")[0].argmax(0)
 
 
-def deeplab(folder: Path) -> Entry:
+def deeplab(folder: Path, side: int = 128, classes: int = len(NAMES) + 1) -> Entry:
     name = "deeplabv3_mobilenet_v3_large"
-    arguments = {"num_classes": len(NAMES) + 1}
+    arguments = {"num_classes": classes}
     model = trainops_export.load_model(f"torchvision:{name}", arguments, pretrained=False)
     preset = vars(model)["trainops_transform"]
-    preset.resize_size = [128]
+    preset.resize_size = [side]
 
     def loss(model: Any, x: Tensor, boxes: Any, labels: Any, masks: Tensor) -> Tensor:
         return F.cross_entropy(model(preset(x))["out"], masks)
@@ -136,17 +144,17 @@ class UNet(nn.Module):
         return self.up(x)
 
 
-def unet(folder: Path) -> Entry:
+def unet(folder: Path, side: int = 128) -> Entry:
     model = nn.Sequential(UNet(3, (16, 32, 64, 128)), nn.Conv2d(16, len(NAMES) + 1, 1))
 
     def loss(model: Any, x: Tensor, boxes: Any, labels: Any, masks: Tensor) -> Tensor:
         return F.cross_entropy(model(x), masks)
 
     def before(picture: Image.Image) -> Tensor:
-        return to_tensor(picture.resize((128, 128), Image.Resampling.BILINEAR))
+        return to_tensor(picture.resize((side, side), Image.Resampling.BILINEAR))
 
     steps = trainops_export.ImageFolder("", mean=0, std=1)
-    options = {"mask": True, "preprocess": steps, "example_inputs": torch.zeros(1, 3, 128, 128)}
+    options = {"mask": True, "preprocess": steps, "example_inputs": torch.zeros(1, 3, side, side)}
     return Entry(model, before, _mask, options, loss, (64, 4, 150))
 
 
@@ -161,4 +169,16 @@ MODELS: dict[str, Callable[[Path], Entry]] = {
     "SSDlite": partial(detector, "ssdlite320_mobilenet_v3_large", 100),
     "RetinaNet": partial(detector, "retinanet_resnet50_fpn", 80, **_SMALL),
     "FCOS": partial(detector, "fcos_resnet50_fpn", 80, **_SMALL),
+}
+# With random weights, for timing alone.
+FULL_SIZE: dict[str, Callable[[Path], Entry]] = {
+    "ResNet-18": partial(classifier, pretrained=False),
+    "YOLO11n": partial(yolo, side=640, classes=80),
+    "U-Net": partial(unet, side=512),
+    "DeepLabV3": partial(deeplab, side=520, classes=21),
+    "DETR": partial(detr, pretrained=False),
+    "Faster R-CNN": partial(detector, "fasterrcnn_mobilenet_v3_large_320_fpn", 0, num_classes=91),
+    "SSDlite": partial(detector, "ssdlite320_mobilenet_v3_large", 0, num_classes=91),
+    "RetinaNet": partial(detector, "retinanet_resnet50_fpn", 0, num_classes=91),
+    "FCOS": partial(detector, "fcos_resnet50_fpn", 0, num_classes=91),
 }

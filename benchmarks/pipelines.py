@@ -1,7 +1,6 @@
 """Files that go from a picture to its answer, against each library's own pipeline."""
 
 import os
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +18,7 @@ from benchmarks import shapes
 from benchmarks.int8_tasks import photographs
 from benchmarks.pipeline_models import MODELS, Entry
 
-JUDGED, VERIFIED, TIMED = 200, 8, 10
+JUDGED, VERIFIED = 200, 8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 METHOD = (
     f"Each is one `export` with `preprocess`, a dynamic batch, and `nms` or `mask`, verified on "
@@ -29,10 +28,7 @@ METHOD = (
     "pretrained. The others are trained briefly to find shapes that are drawn on the photographs, "
     "and the model's own figure is against those. DETR resizes to a side of 256, ResNet-18 and "
     "SSDlite to their own, and the others to 128. "
-    "Engines are TensorRT-RTX's, built and not run. The speed-up is from "
-    f"a decoded picture to its answer, on ONNX Runtime's {DEVICE.upper()} provider, over the "
-    "network's own file with the library's steps in Python. torchvision's detectors have no such "
-    "file, and run in PyTorch."
+    "Engines are TensorRT-RTX's, built and not run."
 )
 
 
@@ -89,37 +85,6 @@ def trained(name: str, folder: Path) -> Entry:
     return entry
 
 
-def speed_up(entry: Entry, whole: Callable[..., Any], pictures: list[Any], folder: Path) -> float:
-    if entry.plain is None:
-        entry.model.to(DEVICE)
-
-        def network(x: torch.Tensor) -> Any:
-            return [{n: y.cpu() for n, y in entry.model(x.to(DEVICE))[0].items()}]
-    else:
-        x, path = entry.before(pictures[0])[None], folder / "plain.onnx"
-        trainops_export.export(entry.model, x, path, check=False, **entry.plain)
-        run = session_of(path)
-
-        def network(x: torch.Tensor) -> Any:
-            found = run(x.numpy())
-            return found[0] if len(found) == 1 else tuple(found)
-
-    def in_python(picture: Image.Image) -> Any:
-        with torch.no_grad():
-            return entry.after(network(entry.before(picture)[None]), picture)
-
-    clock, ratios = time.perf_counter if DEVICE == "cuda" else time.process_time, []
-    for picture in pictures:
-        seconds = []
-        for call in in_python, lambda picture: answer_in(whole(np.asarray(picture)[None])):
-            call(picture)  # a new size chooses its kernels
-            start = clock()
-            call(picture)
-            seconds.append(clock() - start)
-        ratios.append(seconds[0] / seconds[1])
-    return statistics.median(ratios)
-
-
 def measure(name: str, folder: Path) -> dict[str, Any]:
     entry, path, pictures, truth = trained(name, folder), folder / "model.onnx", [], list[Any]()
     for seed, photo in enumerate(photographs()[:JUDGED]):
@@ -148,4 +113,4 @@ def measure(name: str, folder: Path) -> dict[str, Any]:
     except trainops_export.ExportError as error:
         print(error)
         row["Engine"] = "refused"
-    return row | {"Speed-up": speed_up(entry, whole, pictures[:TIMED], folder)}
+    return row
