@@ -87,7 +87,9 @@ def _one_stage(module: Any, x: Tensor) -> list[tuple[Tensor, Tensor]]:
     logits, offsets = found["cls_logits"], found["bbox_regression"]
     if "bbox_ctrness" in found:
         boxes = module.box_coder.decode(offsets, anchors)
-        scores = (logits.sigmoid() * found["bbox_ctrness"].sigmoid()).sqrt()
+        # The root of two sigmoids' product. ONNX Runtime's sigmoid is 1e-7 off near 0, and the
+        # root would make 3e-4 of that.
+        scores = (-0.5 * (F.softplus(-logits) + F.softplus(-found["bbox_ctrness"]))).exp()
     else:
         boxes, scores = _moved(module.box_coder, offsets, anchors), logits.sigmoid()
     if is_of(module, "torchvision", "SSD"):

@@ -49,12 +49,20 @@ def _candidates(g: Builder, boxes: Expr, scores: Expr, nms: Suppression) -> list
         places = (anchors * classes + g.range(classes).unsqueeze(1)).reshape(0, -1)
         scores = scores.reshape(0, -1)
     elif nms.candidates == "level":
-        scores, places = top(g, scores.reshape(0, -1), nms.top)
+        scores, places = _top_of_all(g, scores, classes, nms.top)
     else:
         scores = scores.reshape(0, -1)
         places = g.Expand(g.range(scores.size(1)), g.Shape(scores))
     rows = places if is_for_each_class else places // classes
     return [boxes_at(g, boxes.reshape(0, -1, 4), rows), scores, places % classes]
+
+
+def _top_of_all(g: Builder, scores: Expr, classes: int, count: int) -> tuple[Expr, Expr]:
+    """The best scores lie among the best anchors. On a GPU, one block would search millions."""
+    best, anchors = top(g, g.ReduceMax(scores, [2], keepdims=0), count)
+    rows = g.GatherElements(scores, g.Expand(anchors.unsqueeze(2), [1, 1, classes]), axis=1)
+    found, at = top(g, g.Where((best > NONE).unsqueeze(2), rows, NONE).reshape(0, -1), count)
+    return found, g.GatherElements(anchors, at // classes, axis=1) * classes + at % classes
 
 
 def mask(g: Builder, scores: Expr, axes: list[Axis], pipeline: Pipeline) -> Expr:
