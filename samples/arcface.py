@@ -27,6 +27,10 @@ STEPS_PER_EPOCH = 50
 TEST_BATCHES = 8
 
 
+def make_backbone() -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Flatten(), nn.Linear(256, EMBEDDING))
+
+
 def draw(digits: tuple[Tensor, Tensor], count: int, seed: int) -> tuple[Tensor, Tensor]:
     """This rank's share of `count` pictures and their identities. Shares may differ in size."""
     images, labels = digits
@@ -43,9 +47,7 @@ def train(checkpoint: Path, epochs: int, device: torch.device) -> list[float]:
     training, testing = ((images[part], labels[part]) for part in (~held_out, held_out))
 
     torch.manual_seed(0)
-    backbone = nn.Sequential(
-        nn.Linear(64, 128), nn.ReLU(), nn.Flatten(), nn.Linear(2 * 128, EMBEDDING)
-    ).to(device)
+    backbone = make_backbone().to(device)
     head = trainops.ShardedClassifier(
         EMBEDDING,
         IDENTITIES,

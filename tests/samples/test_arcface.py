@@ -7,6 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import trainops
+from tests import manual
+from tests.export.models import assert_computes
+from tests.samples.commands import run_trainops
+
 SAMPLE = Path(__file__).parents[2] / "samples" / "arcface.py"
 
 
@@ -23,3 +28,10 @@ def test_the_arcface_sample_learns_and_resumes_on_more_ranks(ranks_on_device, de
     reached = float(re.findall(r"accuracy ([\d.]+)%", first.stdout)[2]) / 100
     (resumed,), *_ = ranks_on_device(3).run(resume, tmp_path, device)
     assert reached > 0.9 and resumed > reached - 0.02
+
+    shipping = manual.examples("docs/faces.md")[-1].replace("samples/arcface.py", str(SAMPLE))
+    path = tmp_path / "embedding.onnx"
+    run_trainops(shipping.replace("checkpoint", str(tmp_path)).replace(path.name, str(path)))
+    backbone = runpy.run_path(str(SAMPLE))["make_backbone"]()
+    trainops.load_checkpoint(tmp_path, backbone, part="backbone")
+    assert_computes(path, backbone, torch.randn(3, 2, 64))
