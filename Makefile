@@ -7,7 +7,7 @@ SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns
 
 PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 20
 
-.PHONY: demo test test-lowest pytest quick lint test-gpu sanitize test-engines benchmark
+.PHONY: demo test test-lowest pytest quick lint test-gpu sanitize test-engines docs benchmark
 
 demo: .venv/demo-installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 samples/digits.py
@@ -40,6 +40,10 @@ sanitize: .venv/dev-installed
 
 test-engines: .venv/dev-installed
 	$(BIN)/pytest -m engine
+
+docs: .venv/dev-installed
+	$(BIN)/python -m scripts.api_reference
+	$(BIN)/python -m benchmarks --page-only
 
 benchmark: .venv/dev-installed
 	$(BIN)/python -m benchmarks

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, then writes their results, the page of figures and the README's chart.
+"""Runs the benchmarks, then writes their results, the page of figures and the README's tables.
 
 python -m benchmarks [--jobs N] [NAME ...]
 torchrun --nproc-per-node 8 -m benchmarks --output my-results [NAME ...]
@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 from .jobs import VARIABLE
-from .results import NAMES, measure, write_page
+from .results import DOCS, NAMES, measure, write_pages
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
         "python -m benchmarks", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs")
+    parser.add_argument("--output", type=Path, default=DOCS)
     parser.add_argument("--page-only", action="store_true", help="use the stored results")
     parser.add_argument(
         "--jobs", type=int, default=1, help="rows to prepare at once, if the GPU has the memory"
@@ -43,7 +43,7 @@ def main() -> None:
         if process.exitcode != 0:
             failed.append(name)
     if os.environ.get("RANK", "0") == "0":
-        print(f"Wrote {write_page(arguments.output)}")
+        print(f"Wrote {write_pages(arguments.output)}")
     if failed:
         parser.exit(1, f"Not measured, see above: {', '.join(failed)}\n")
 

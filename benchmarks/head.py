@@ -30,13 +30,6 @@ SAMPLE_RATE = 0.1
 _FAR_BEHIND = {"eager": 10, "torch, chunked": 3, "Cut CE": 10, "Liger": 1}
 PATHS = {"epilogue": True, "separate loss": False}
 BOUNDED = ", 256 MiB"
-# The time over the floor that the head should reach, and the goal beyond that.
-TARGETS = {
-    FACES: {"": (1.25, 1.1), BOUNDED: (1.6, 1.4)},
-    WORDS: {"": (1.08, 1.02), BOUNDED: (1.35, 1.1)},
-    "ArcFace": {"": (1.6, 1.3)},
-}
-SAMPLED_TARGET = 1.1  # the compiled peer's time over ours
 
 
 class Problem:
@@ -191,11 +184,11 @@ def _mean_seconds(warm_step: Step, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _add_ratios(table: Table, case: str, millis: dict[str, float], targets: Any) -> None:
-    for suffix, (target, goal) in targets.items():
+def _add_ratios(table: Table, case: str, millis: dict[str, float], suffixes: list[str]) -> None:
+    for suffix in suffixes:
         paths = "trainops", *PATHS
         ratios = {path: millis[path + suffix] / millis["Floor"] for path in paths}
-        table.rows.append({"Case": case + suffix, **ratios, "Target": target, "Goal": goal})
+        table.rows.append({"Case": case + suffix, **ratios})
 
 
 def linear_tables(over_floor: Table) -> list[Table]:
@@ -217,7 +210,7 @@ def linear_tables(over_floor: Table) -> list[Table]:
         others = {name: problem.peer(loss) for name, loss in peers.items() if loss}
         millis, mib = _measure(head_steps(problem, _linear) | others)
         del problem, others
-        _add_ratios(over_floor, case, millis, TARGETS[shape])
+        _add_ratios(over_floor, case, millis, ["", BOUNDED])
         ratios = {"compiled / trainops": millis["compiled"] / millis["trainops"]}
         if "Cut CE" in millis:
             ratios["Cut CE / trainops, 256 MiB"] = millis["Cut CE"] / millis["trainops, 256 MiB"]
@@ -230,8 +223,7 @@ def arcface_table(over_floor: Table) -> Table:
     table = Table(
         "ArcFace head: milliseconds and extra MiB",
         "{} rows x {} features x {:,} classes, fp32 weights under bf16 autocast. ".format(*FACES)
-        + "A full step includes sampling, and SGD with momentum and weight decay on those rows."
-        + f" Its target is {SAMPLED_TARGET} times the speed of the compiled peer.",
+        + "A full step includes sampling, and SGD with momentum and weight decay on those rows.",
     )
     whole, problem = "forward and backward", Problem(FACES, torch.float32, margin=MARGIN)
     works = {
@@ -239,7 +231,7 @@ def arcface_table(over_floor: Table) -> Table:
         f"full step, {SAMPLE_RATE:.0%} sampled": sampled_steps(),
     }
     figures = {work: _measure(steps) for work, steps in works.items()}
-    _add_ratios(over_floor, "ArcFace, fp32 weights", figures[whole][0], TARGETS["ArcFace"])
+    _add_ratios(over_floor, "ArcFace, fp32 weights", figures[whole][0], [""])
     for work, steps in works.items():
         millis, mib = figures[work]
         busy = {name: 1e3 * gpu_time(step) for name, step in steps.items()}

@@ -10,7 +10,8 @@ from dataclasses import asdict
 from datetime import date
 from pathlib import Path
 
-from .table import Table
+from .headlines import with_headlines
+from .table import Result, Table
 
 NAMES = (
     "models",
@@ -29,38 +30,27 @@ NAMES = (
     "head",
     "folding",
     "zoo",
+    "pipeline_speed",
     "onnx_cases",
     "int8",
     "plugins",
 )
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 _FORMAT = 1
 _LIBRARIES = ("cut_cross_entropy", "liger_kernel", "onnxruntime", "onnxslim", "pycuda", "timm")
 _INTRODUCTION = """# Benchmarks
 
-`python -m benchmarks` measures everything and writes this page; `python -m benchmarks NAME` renews
-one part. Peers run in the same process as trainops. Machines differ, so compare ratios. Liger, Cut
-CE and quack are timed if `liger-kernel`, `cut-cross-entropy` and `quack-kernels` are installed.
-quack, Liger's Hopper kernel and torch's chunked loss have never been timed here: the first two need
-`nvidia-cutlass-dsl`, and the last a torch after 2.11.
-`plugins` needs pycuda, `convergence` Debian's `dataset-fashion-mnist`, and the YOLO row
-`ultralytics`.
-`zoo` and `int8` need further packages or data, which the top of each file in `benchmarks/` names.
-`fused_models` compiles every model, and is slow. Its rows here come from its `measure` function,
-not from the command: a process for each row, compiled side by side and timed one at a time. Its
-memory readings vary between runs in both columns, at batch 16 by as much as they differ.
-The rows of `zoo` also come from its functions, in several runs, not from the command.
+`python -m benchmarks` measures everything and writes this page, and `python -m benchmarks NAME`
+renews one part. `--jobs N` prepares rows side by side, and still times one at a time. The top of
+each file in `benchmarks/` names the packages and data that it needs. Liger, Cut CE and quack are
+timed if they are installed. Each part names its machine, and its version of trainops if that is
+after 0.1.0. Peers ran on the same machine in the same run, so compare ratios.
 
-**With one rank, these figures hold no network latency.** The group is then an explicit NCCL group
-of one: every collective is issued, but NCCL has nothing to send. On several GPUs each collective
-also waits for the link and for the slowest rank, in trainops and in torch alike. To measure that,
-run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
+**With one rank, these figures hold no exchange between GPUs.** [`scale`](#scale) estimates that
+cost. To measure it, run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
 
-**The figures of fused and captured steps are those of trainops 0.1.0**, which captured the whole
-step, and whose YOLO row times a mean of squares in place of the loss. `trainers` and `tracing` have
-no figures from a GPU.
-
-**Eager steps depend on the host.** Where a step takes much longer than its GPU work, the CPU bounds
-it, and hosts differ by a factor of two. A faster CPU narrows the speed-up of a captured step.
+**Steps that the CPU bounds depend on the host**, and hosts differ by a factor of two or more. That
+holds for eager steps, and for captured ones that take longer than their GPU time.
 """
 
 
@@ -81,21 +71,33 @@ def measure(name: str, folder: Path) -> None:
         dist.destroy_process_group()
 
 
-def write_page(folder: Path) -> Path:
+def stored(folder: Path) -> dict[str, Result]:
+    files = {name: folder / "results" / f"{name}.json" for name in NAMES}
+    found = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+    return {
+        name: Result(result["machine"], [Table(**table) for table in result["tables"]])
+        for name, result in found.items()
+    }
+
+
+def page(results: dict[str, Result]) -> str:
+    parts = [_INTRODUCTION]
+    if missing := [f"`{name}`" for name in NAMES if name not in results]:
+        parts.append(f"These parts have no figures yet: {', '.join(missing)}.\n")
+    for name, (machine, tables) in results.items():
+        parts += [f"## `{name}`\n\n{', '.join(machine.values())}.\n", *(f"#{t}" for t in tables)]
+    return "\n".join(parts)
+
+
+def write_pages(folder: Path) -> Path:
     from .chart import draw
 
-    parts = [_INTRODUCTION]
-    for name in NAMES:
-        file = folder / "results" / f"{name}.json"
-        if not file.exists():
-            continue
-        result = json.loads(file.read_text())
-        tables = [Table(**table) for table in result["tables"]]
-        machine = ", ".join(result["machine"].values())
-        parts += [f"## `{name}`\n\n{machine}.\n", *(f"#{table}" for table in tables)]
-        if name == "models":
-            _write(folder / "speed.svg", draw(tables[0], result["machine"]))
-    _write(folder / "benchmarks.md", "\n".join(parts))
+    results = stored(folder)
+    _write(folder / "benchmarks.md", page(results))
+    if "models" in results:
+        _write(folder / "speed.svg", draw(results["models"].tables[0], results["models"].machine))
+    if folder.resolve() == DOCS:
+        _write(readme := DOCS.parent / "README.md", with_headlines(readme.read_text(), results))
     return folder / "benchmarks.md"
 
 

@@ -1,6 +1,7 @@
 """The result of a benchmark. Each benchmark module has `run() -> list[Table]`."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass
@@ -9,12 +10,19 @@ class Table:
     method: str
     rows: list[dict[str, str | float | None]] = field(default_factory=list)  # None: not measured
 
-    def __str__(self) -> str:
+    def grid(self) -> str:
         columns = list(dict.fromkeys(column for row in self.rows for column in row))
         lines = [columns, ["---"] * len(columns)]
         lines += [[_cell(row.get(column)) for column in columns] for row in self.rows]
-        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        return f"## {self.title}\n\n{self.method}\n\n{body}\n"
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+    def __str__(self) -> str:
+        return f"## {self.title}\n\n{self.method}\n\n{self.grid()}\n"
+
+
+class Result(NamedTuple):
+    machine: dict[str, str]
+    tables: list[Table]
 
 
 def _cell(value: str | float | None) -> str:
