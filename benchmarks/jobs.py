@@ -22,7 +22,8 @@ def side_by_side(jobs: Sequence[Callable[[], Row]]) -> list[Row]:
     """Each job times its steps inside `alone`."""
     if _width() == 1:
         return [_run(job) for job in jobs]
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torchvision", "trainops"])
     with ProcessPoolExecutor(_width(), context, max_tasks_per_child=1) as pool:
         return list(pool.map(_run, jobs))
 

@@ -35,7 +35,7 @@ def nccl_group() -> dist.ProcessGroup:
 def wall_times(steps: Mapping[str, Step], rounds: int = 7, repeats: int = 5) -> dict[str, float]:
     """Median seconds for each step. The steps take turns, so that drift hits them all alike."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    synchronize = torch.get_device_module().synchronize
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
     for step in steps.values():
         for _ in range(3):
             step()

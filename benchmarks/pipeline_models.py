@@ -106,7 +106,7 @@ def detr(folder: Path, pretrained: bool = True) -> Entry:
     def before(picture: Image.Image) -> Tensor:
         return processor(picture, return_tensors="pt").pixel_values[0]
 
-    plain = {"outputs": "logits,pred_boxes", "dynamic": ["height,width"]}
+    plain = {"outputs": "logits,pred_boxes"}
     return Entry(model, before, after, {"nms": True}, plain=plain)
 
 
@@ -125,8 +125,7 @@ def deeplab(folder: Path, side: int = 128, classes: int = len(NAMES) + 1) -> Ent
     def loss(model: Any, x: Tensor, boxes: Any, labels: Any, masks: Tensor) -> Tensor:
         return F.cross_entropy(model(preset(x))["out"], masks)
 
-    plain = {"dynamic": ["height,width"]}
-    return Entry(model, preset, _mask, {"mask": True}, loss, (128, 4, 100), plain=plain)
+    return Entry(model, preset, _mask, {"mask": True}, loss, (128, 4, 100))
 
 
 class UNet(nn.Module):

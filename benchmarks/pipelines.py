@@ -33,6 +33,8 @@ METHOD = (
 
 
 def session_of(path: Path) -> Callable[[np.ndarray], list[torch.Tensor]]:
+    if DEVICE == "cuda":
+        onnxruntime.preload_dlls()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(path, options, [f"{DEVICE.upper()}ExecutionProvider"])
