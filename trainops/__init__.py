@@ -13,7 +13,15 @@ from .batchnorm import (
 )
 from .head._capped import CappedLinear
 from .head._classifier import ShardedClassifier
-from .head._margins import AdaFace, ArcFace, CombinedMargin, CosFace, CosineClassifier
+from .head._custom_margin import CustomMargin
+from .head._margins import (
+    AdaFace,
+    ArcFace,
+    CombinedMargin,
+    CosFace,
+    CosineClassifier,
+    InsightFaceMargin,
+)
 from .head.shards._holders import mark_sharded
 from .loss._linear import sharded_linear
 from .loss._model_parallel import ModelParallelCrossEntropy
@@ -27,6 +35,7 @@ from .training._ddp import exclude_from_ddp
 from .training._sparse_sgd import SparseSGD
 from .training._whole import local_state_dict, whole_state_dict
 from .training.checkpoints._foreign import load_classes
+from .training.checkpoints._insightface import load_insightface_checkpoint
 from .training.checkpoints._load import load_checkpoint
 from .training.checkpoints._save import save_checkpoint
 
@@ -40,8 +49,10 @@ __all__ = [
     "CombinedMargin",
     "CosFace",
     "CosineClassifier",
+    "CustomMargin",
     "DamagedCheckpointError",
     "FusionReport",
+    "InsightFaceMargin",
     "ModelParallelCrossEntropy",
     "ShardedClassifier",
     "ShardedCrossEntropyLoss",
@@ -60,6 +71,7 @@ __all__ = [
     "fusion_report",
     "load_checkpoint",
     "load_classes",
+    "load_insightface_checkpoint",
     "local_state_dict",
     "mark_sharded",
     "pixel_cross_entropy",

@@ -20,7 +20,8 @@ def check_logits(
     if not isinstance(margin, Margin | None):
         raise TypeError(
             "margin must be ArcFace(...), CosFace(...), CombinedMargin(...), AdaFace(...) or "
-            f"None, not {margin!r}."
+            f"None, not {margin!r}. For insightface's margins use InsightFaceMargin(...), and for "
+            "a function of your own CustomMargin(function)."
         )
     if bias and margin is not None:
         raise ValueError("a head with a margin compares angles, and takes no bias.")
@@ -30,6 +31,17 @@ def check_logits(
         raise ValueError("a margin's scale already bounds the logits. Leave out soft_cap.")
     if soft_cap is not None and not 0 < soft_cap < math.inf:
         raise ValueError(f"soft_cap must be positive, not {soft_cap}.")
+
+
+def check_filtering(threshold: float, margin: Margin | None) -> None:
+    if not 0 <= threshold <= 1:
+        raise ValueError(
+            f"interclass_filtering_threshold is a cosine from 0 (off) to 1, not {threshold}."
+        )
+    if threshold and margin is None:
+        raise ValueError(
+            "interclass_filtering_threshold compares cosines, so it needs a margin, which may be 0."
+        )
 
 
 def check_sampling(sample_rate: float, sparse_grad: bool) -> None:

@@ -1,6 +1,7 @@
 """A shard's logits, one chunk of classes at a time."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Block(NamedTuple):
     logits: Tensor
     factors: Tensor  # the weights that they are the product of
     winners: Tensor | None  # the sub-centre that each logit came from
+    filtered: Tensor | None = None  # the logits that were set to 0, and get no gradient
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Projection:
     normalise: bool
     sub_centres: int
     soft_cap: float | None
+    ceiling: float | None = None  # a logit above it becomes 0, but in its row's `columns`
+    columns: Sequence[Tensor] = ()
 
     def centres(self, rows: Tensor) -> Tensor:
         """Rows like the weight's, with each sub-centre in a row of its own."""
@@ -49,6 +53,8 @@ class Projection:
             class_bytes += rows * (dtype.itemsize + torch.int64.itemsize)
         if self.soft_cap is not None:  # backward needs the logits beside their gradient
             class_bytes += rows * dtype.itemsize
+        if self.ceiling is not None:
+            class_bytes += rows * torch.bool.itemsize
         class_bytes = max(1, class_bytes)
         gradient_bytes = rows * in_features * wide(dtype).itemsize
         classes = len(self.weight)
@@ -83,11 +89,22 @@ class Projection:
             torch.addmm(self.bias[chunk].to(features.dtype), features, factors.T, out=logits)
         if self.soft_cap is not None:
             logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
-        if self.sub_centres == 1:
-            return Block(logits, factors, None)
-        shape = len(features), len(factors) // self.sub_centres, self.sub_centres
-        logits, winners = logits.view(shape).max(2)
-        return Block(logits, factors, winners)
+        winners = None
+        if self.sub_centres > 1:
+            shape = len(features), len(factors) // self.sub_centres, self.sub_centres
+            logits, winners = logits.view(shape).max(2)
+        return Block(logits, factors, winners, self._filter(logits, chunk))
+
+    def _filter(self, logits: Tensor, chunk: slice) -> Tensor | None:
+        if self.ceiling is None or not logits.shape[1]:
+            return None
+        filtered = logits > self.ceiling
+        for each in self.columns:
+            column = each[:, None] - chunk.start
+            inside = column.clamp(0, logits.shape[1] - 1)
+            filtered.scatter_(1, inside, filtered.gather(1, inside) & (inside != column))
+        logits.masked_fill_(filtered, 0)
+        return filtered
 
 
 def aligned_runs(classes: int, width: int) -> list[slice]:

@@ -27,6 +27,7 @@ from . import _checks, _norms
 from ._batches import Batches
 from ._capped import CappedLinear
 from ._chunks import Projection
+from ._custom_margin import CustomMargin
 from ._embedding import Lookup
 from ._initial import initialise
 from ._linear_loss import LinearLoss, Step, join_features
@@ -44,7 +45,10 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     Keep it out of DistributedDataParallel. Every rank must call `forward`, `topk` and `gather`.
 
     Args:
-        margin: `ArcFace`, `CosFace`, `CombinedMargin` or `AdaFace`; None for a linear layer.
+        margin: `ArcFace`, `CosFace`, `CombinedMargin`, `AdaFace`, `InsightFaceMargin` or
+            `CustomMargin`; None for a linear layer.
+        interclass_filtering_threshold: in the loss, a class that is not the sample's label and
+            whose cosine is above this counts as cosine 0, with no gradient. 0 filters nothing.
         sub_centres: centres for each class, side by side in its row. The nearest counts.
         soft_cap: logits become soft_cap * tanh(logit / soft_cap).
         class_weight: (num_classes,), the same on every rank.
@@ -60,7 +64,8 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         weight: a parameter of yours with a row for each of this rank's classes, to use as it is.
     """
 
-    _version = 1  # of the state dict
+    _version = 1  # of the state dict. The next is 3, since insightface's head has 2.
+    interclass_filtering_threshold = 0.0
     init: Callable[[Tensor], object] | None = None
     sub_centres = 1
     soft_cap: float | None = None
@@ -77,6 +82,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
         *,
         bias: bool = False,
         margin: Margin | None = None,
+        interclass_filtering_threshold: float = 0.0,
         sub_centres: int = 1,
         soft_cap: float | None = None,
         sample_rate: float = 1.0,
@@ -103,10 +109,12 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
             max_batch_size=max_batch_size,
         )
         _checks.check_logits(margin, bias, sub_centres, soft_cap)
+        _checks.check_filtering(interclass_filtering_threshold, margin)
         _checks.check_sampling(sample_rate, sparse_grad)
         self.in_features = in_features
         self.num_classes = num_classes
         self.margin = margin
+        self.interclass_filtering_threshold = interclass_filtering_threshold
         self.sample_rate = sample_rate
         self.sparse_grad = sparse_grad
         self.max_workspace_bytes = max_workspace_bytes
@@ -181,7 +189,12 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
                 current.compare_weights(self.weight)
 
     def _compiles(self, target: Tensor) -> bool:
-        return not self._is_sparse() and self._knows_its_sizes(target)
+        is_custom = isinstance(self.margin, CustomMargin)
+        return not (is_custom or self._is_sparse()) and self._knows_its_sizes(target)
+
+    def _ceiling(self) -> float | None:
+        threshold = self.interclass_filtering_threshold
+        return threshold * self.margin.scale if threshold and self.margin is not None else None
 
     def _is_sparse(self) -> bool:
         return self.training and self.sample_rate < 1 and self.sparse_grad
@@ -229,6 +242,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
             quality=self._quality(rows, labels, label_weights, batches),
             sub_centres=self.sub_centres,
             soft_cap=self.soft_cap,
+            ceiling=self._ceiling(),
             workspace_bytes=self.max_workspace_bytes,
             num_classes=self.num_classes,
             class_weight=class_weight,
@@ -248,7 +262,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     _uncompiled_loss = torch.compiler.disable(
         _checked_loss,
         reason="to compile, the head needs a max_batch_size on several ranks or with sampling, "
-        "and no sparse_grad.",
+        "and no sparse_grad or CustomMargin.",
     )
 
     def _join_labels(
@@ -427,7 +441,9 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        if local_metadata.get("version", 1) > self._version:
+        version = local_metadata.get("version", 1)
+        is_from_insightface = version == 2 and "classes" not in local_metadata
+        if version > self._version and not is_from_insightface:
             raise ValueError("this head was saved by a newer trainops. Upgrade to load it.")
         take_own_rows(self, state_dict, prefix, local_metadata)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)

@@ -34,6 +34,7 @@ class Step:
     quality: Tensor | None  # (rows,), for AdaFace
     sub_centres: int
     soft_cap: float | None
+    ceiling: float | None  # other classes' logits above it are filtered
     workspace_bytes: int | None
     num_classes: int
     class_weight: Tensor | None  # of all classes
@@ -51,8 +52,8 @@ class Step:
         weights = self.label_weights
         return [values] if weights is None else list(values.view(weights.shape).unbind())
 
-    def product_options(self) -> tuple[bool, int, float | None]:
-        return self.margin is not None, self.sub_centres, self.soft_cap
+    def product_options(self) -> tuple[bool, int, float | None, float | None]:
+        return self.margin is not None, self.sub_centres, self.soft_cap, self.ceiling
 
     def epilogue_options(self) -> tuple[bool, int | None, Tensor, Tensor | None, bool]:
         normalise, smoothing = self.margin is not None, self.label_smoothing > 0
@@ -69,7 +70,10 @@ class LinearLoss(torch.autograd.Function):
         joined = join_features(features, step.margin, step.dtype, step.batches)
         factors = joined, weight, bias, *step.product_options()
         labels = step.each_label(step.columns), step.row_weight, step.label_smoothing > 0
-        projection, workspace, ctx.step = Projection(*factors), step.workspace_bytes, step
+        projection, workspace = Projection(*factors, labels[0]), step.workspace_bytes
+        ctx.step, peak = step, None
+        if step.wants_accuracy and step.ceiling is not None:  # filtering hides the rivals that win
+            peak = _passes.head_statistics(*factors[:-1], None, workspace, *labels)[0][:, PEAK]
         ctx.in_epilogue = _choice.serves(projection, workspace, step.label_weights is not None)
         kept: Any
         if ctx.in_epilogue:
@@ -83,7 +87,7 @@ class LinearLoss(torch.autograd.Function):
             statistics, *kept = _passes.collect_statistics(projection, ctx.chunks, *labels)
         if not torch.compiler.is_compiling():  # out of autograd's hands, backward can free it
             ctx.kept, kept = kept, []
-        loss, accuracy, terms, cells, divisor = _losses(step, projection, statistics)
+        loss, accuracy, terms, cells, divisor = _losses(step, projection, statistics, peak)
         ctx.save_for_backward(features, joined, weight, bias, terms, cells, divisor, *kept)
         if accuracy is not None:
             ctx.mark_non_differentiable(accuracy)
@@ -110,7 +114,7 @@ class LinearLoss(torch.autograd.Function):
             arguments = *factors, step.workspace_bytes, saved[0], *rest
             needed = _passes.head_gradients(*arguments)
         else:
-            projection = Projection(*factors)
+            projection = Projection(*factors, labels[0])
 
             def block_of(chunk: slice) -> Block:
                 return kept.pop() if kept else projection.logits(chunk)
@@ -137,19 +141,24 @@ def join_features(
 
 
 def _losses(
-    step: Step, projection: Projection, statistics: Tensor
+    step: Step, projection: Projection, statistics: Tensor, peak: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor]:
-    """The loss, the accuracy, and the terms, cells and divisor of the logits' gradient."""
+    """The loss, the accuracy, and the terms, cells and divisor of the logits' gradient.
+
+    `peak` is for the accuracy, where that of the statistics is not the plain logits'.
+    """
     weights, group, accuracy, cells = step.label_weights, step.batches.group, None, None
     needs_plain = step.wants_accuracy or weights is not None
     plain = statistics[:, TARGET_LOGIT].clone() if needs_plain else statistics
     slope = _apply_margin(step, projection, statistics)
     excess = _smooth_over_sample(step, projection, statistics)
     if step.wants_accuracy:
-        shards = stack_ranks(torch.cat([statistics, plain[:, None]], 1), group)
-        accuracy, shards = _accuracy(step, shards), shards[..., :-1].contiguous()
+        rivals = torch.stack([statistics[:, PEAK] if peak is None else peak, plain], 1)
+        shards = stack_ranks(torch.cat([statistics, rivals], 1), group)
+        accuracy, shards = _accuracy(step, shards), shards[..., :-2].contiguous()
     else:
         shards = stack_ranks(statistics, group)
+    largest = _largest_loss(step)
     loss, terms, divisor = _stages.row_losses(
         shards,
         step.labels,
@@ -158,8 +167,12 @@ def _losses(
         step.class_weight,
         step.label_smoothing,
         step.z_loss,
-        step.reduction if weights is None else "none",
+        step.reduction if weights is None and largest is None else "none",
     )
+    if largest is not None:
+        counted = (step.labels != step.ignore_index)[None]
+        rows = loss.clamp(max=largest), counted.to(loss.dtype), counted
+        loss, divisor = _mixed.mix_losses(*rows, step.reduction)
     if excess is not None:
         terms[:, TARGET_GRADIENT].sub_(excess[1] * terms[:, SMOOTHING])
         terms[:, SMOOTHING].mul_(excess[0])
@@ -171,6 +184,14 @@ def _losses(
         loss, divisor = _mixed.mix_losses(loss, weights, counted, step.reduction)
         terms, cells = _mixed.mix_terms(terms, labels, weights, plain, step.class_weight)
     return loss, accuracy, terms, cells, divisor
+
+
+def _largest_loss(step: Step) -> float | None:
+    """A bound on a row's value, not on its gradient. It is one for plain cross-entropy only."""
+    is_weighted = step.label_weights is not None or step.class_weight is not None
+    if step.margin is None or is_weighted or step.label_smoothing or step.z_loss:
+        return None
+    return step.margin._largest_loss
 
 
 def _apply_margin(step: Step, projection: Projection, statistics: Tensor) -> Tensor | None:
@@ -198,10 +219,11 @@ def _apply_margin(step: Step, projection: Projection, statistics: Tensor) -> Ten
         k = 1 if step.label_weights is None else step.label_weights.shape[0]
         products = products.view(k, features.shape[0], step.sub_centres, features.shape[1])
         cosine = products.mul_(features[:, None]).sum(3).amax(2)
-    penalised, slope = margin._penalise(cosine, step.margin_factor, step.quality)
+    labels = step.labels.clamp(0, step.num_classes - 1).view(cosine.shape)
+    penalised, slope = margin._penalise(cosine, step.margin_factor, step.quality, labels)
     owned = statistics[:, _stages.OWNERS] > 0
     statistics[:, TARGET_LOGIT] = (margin.scale * penalised.flatten()).where(owned, 0)
-    return slope.flatten()
+    return slope.flatten().where(owned, 0)
 
 
 def _smooth_over_sample(
@@ -222,8 +244,8 @@ def _smooth_over_sample(
 
 
 def _accuracy(step: Step, shards: Tensor) -> Tensor:
-    """The statistics' peak leaves out the label, whose plain logit is in the last column."""
-    is_right = shards[..., -1].sum(0) > shards[..., PEAK].amax(0)
+    """The last two columns are the peak of the other classes, and the label's plain logit."""
+    is_right = shards[..., -1].sum(0) > shards[..., -2].amax(0)
     counts = (step.labels != step.ignore_index).to(shards.dtype)
     if step.label_weights is not None:
         counts = counts * step.label_weights.flatten()

@@ -59,7 +59,7 @@ def compute_gradients(
     d_joined, d_weight, d_bias = room_for_gradients(joined, weight, projection.bias, needs)
     target = columns[0] if cells is None else torch.full_like(columns[0], -1)
     for chunk in chunks:
-        logits, factors, winners = block_of(chunk)
+        logits, factors, winners, filtered = block_of(chunk)
         gradient = logits if in_place and cap is None else logits.new_empty(logits.shape)
         _stages.logit_gradient(
             gradient, logits, target, chunk.start, class_weight, terms, upstream, divisor
@@ -67,6 +67,8 @@ def compute_gradients(
         if cells is not None:
             labels = torch.stack(list(columns))
             _stages.write_cells(gradient, labels, chunk.start, cells * (upstream / divisor))
+        if filtered is not None:
+            gradient.masked_fill_(filtered, 0)
         if cap is not None:
             tanh = logits.div_(cap) if in_place else logits / cap
             torch.ops.aten.tanh_backward.grad_input(gradient, tanh, grad_input=gradient)
@@ -84,7 +86,7 @@ def compute_gradients(
                 unit_rows_backward(d_centres, projection.centres(weight[chunk]))
         if d_bias is not None:
             d_bias[chunk] = gradient.sum(0, dtype=wide(joined.dtype))
-        del logits, factors, winners, gradient
+        del logits, factors, winners, filtered, gradient
     return [each for each in (d_joined, d_weight, d_bias) if each is not None]
 
 
@@ -99,10 +101,14 @@ def room_for_gradients(
 
 
 def _room_for_logits(
-    joined: Tensor, weight: Tensor, sub_centres: int, workspace_bytes: int | None
+    joined: Tensor,
+    weight: Tensor,
+    sub_centres: int,
+    ceiling: float | None,
+    workspace_bytes: int | None,
 ) -> Tensor:
     """All of them, in aligned rows, or none."""
-    keeps = workspace_bytes is None and sub_centres == 1
+    keeps = workspace_bytes is None and sub_centres == 1 and ceiling is None
     width = (weight.shape[0] + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
     return joined.new_empty((joined.shape[0], width if keeps else 0))
 
@@ -115,14 +121,17 @@ def head_statistics(
     normalise: bool,
     sub_centres: int,
     soft_cap: float | None,
+    ceiling: float | None,
     workspace_bytes: int | None,
     columns: list[Tensor],
     class_weight: Tensor | None,
     smoothing: bool,
 ) -> tuple[Tensor, Tensor]:
     """The statistics, and the logits that are kept for backward."""
-    projection = Projection(joined, weight, bias, normalise, sub_centres, soft_cap)
-    kept = _room_for_logits(joined, weight, sub_centres, workspace_bytes)
+    projection = Projection(
+        joined, weight, bias, normalise, sub_centres, soft_cap, ceiling, columns
+    )
+    kept = _room_for_logits(joined, weight, sub_centres, ceiling, workspace_bytes)
     chunks, into = projection.chunks(workspace_bytes), kept if kept.shape[1] else None
     return collect_statistics(projection, chunks, columns, class_weight, smoothing, into)[0], kept
 
@@ -135,6 +144,7 @@ def head_gradients(
     normalise: bool,
     sub_centres: int,
     soft_cap: float | None,
+    ceiling: float | None,
     workspace_bytes: int | None,
     kept: Tensor,
     columns: list[Tensor],
@@ -146,7 +156,9 @@ def head_gradients(
     needs: list[bool],
 ) -> list[Tensor]:
     """The gradients that are needed."""
-    projection = Projection(joined, weight, bias, normalise, sub_centres, soft_cap)
+    projection = Projection(
+        joined, weight, bias, normalise, sub_centres, soft_cap, ceiling, columns
+    )
     if recomputes := not kept.shape[1]:
         chunks = projection.chunks(workspace_bytes)
     else:
@@ -163,9 +175,9 @@ def head_gradients(
 
 @torch.library.register_fake("_trainops_cross_entropy::head_statistics")
 def _(joined: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    _, _, sub_centres, _, workspace_bytes, columns, _, _ = arguments
+    _, _, sub_centres, _, ceiling, workspace_bytes, columns, _, _ = arguments
     statistics = joined.new_empty((len(columns) * joined.shape[0], 6), dtype=wide(joined.dtype))
-    return statistics, _room_for_logits(joined, weight, sub_centres, workspace_bytes)
+    return statistics, _room_for_logits(joined, weight, sub_centres, ceiling, workspace_bytes)
 
 
 @torch.library.register_fake("_trainops_cross_entropy::head_gradients")

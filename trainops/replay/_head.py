@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..head._classifier import ShardedClassifier
+from ..head._custom_margin import CustomMargin
 from ..runtime import _torch_private as private
 from ._recording import Layout
 from ._split import Subgraph
@@ -15,7 +16,7 @@ _TENSORS = "weight", "bias", "running_norm", "class_weight", "_report"
 _OPTIONS = (
     *("training", "margin", "sample_rate", "sparse_grad", "max_workspace_bytes", "max_batch_size"),
     *("ignore_index", "label_smoothing", "z_loss", "sub_centres", "soft_cap", "reduction"),
-    *("classes", "_group"),
+    *("interclass_filtering_threshold", "classes", "_group"),
 )
 
 
@@ -57,6 +58,8 @@ def _obstacle(head: ShardedClassifier, state: list[Any], batch: tuple[Any, ...])
         return "its features or labels are no tensor"
     if any(isinstance(x, Tensor) and x.device != head.weight.device for x in (*state, *batch)):
         return "it has a tensor on another device"
+    if isinstance(head.margin, CustomMargin):
+        return "its margin is a function of yours, which must run in each step"
     if head.weight.nbytes > _MOST_BYTES and not head._is_sparse():
         return "it is too large to gain"
     return "" if head._knows_its_sizes(batch[1]) else "it needs a max_batch_size"

@@ -17,7 +17,8 @@ SMALLEST_PRODUCT = 1 << 38
 
 
 def serves(projection: Projection, workspace_bytes: int | None, has_mixed_labels: bool) -> bool:
-    if has_mixed_labels or projection.sub_centres > 1 or projection.soft_cap:
+    changes_logits = projection.soft_cap or projection.ceiling is not None
+    if has_mixed_labels or projection.sub_centres > 1 or changes_logits:
         return False
     features, weight = projection.features, projection.weight
     fits = torch.float16 not in (features.dtype, weight.dtype)  # it lacks the range for E

@@ -43,7 +43,7 @@ def load_classes(
     elif isinstance(source, nn.Module):
         parts = [_rows_in(source.state_dict(), type(source).__name__)]
     else:
-        files = _files(source)
+        files = rank_files(source)
         parts = [_read(path) for path in files]
     for part in parts:
         _check_fit(part, head)
@@ -85,7 +85,7 @@ def _check_fit(part: dict[str, Tensor], head: ShardedClassifier) -> None:
         part["bias"] = weight.new_zeros(len(weight))
 
 
-def _files(source: _PathLike | Sequence[_PathLike]) -> list[Path]:
+def rank_files(source: _PathLike | Sequence[_PathLike]) -> list[Path]:
     """In rank order wherever their names tell it: sorting puts rank 10 before rank 2."""
     if isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
         paths = [path for path in folder.iterdir() if _RANK_FILES.fullmatch(path.name)]
