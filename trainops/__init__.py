@@ -8,6 +8,7 @@ from .batchnorm import (
     folded_layers,
     fused_layers,
     fusion_report,
+    masked,
     recompute_statistics,
     revert_sync_batchnorm,
 )
@@ -74,6 +75,7 @@ __all__ = [
     "load_insightface_checkpoint",
     "local_state_dict",
     "mark_sharded",
+    "masked",
     "pixel_cross_entropy",
     "recompute_statistics",
     "revert_sync_batchnorm",

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from ..runtime._groups import HasGroup
 from .fusion._folding import FUSED, UNFUSED
 from .fusion._traced import batch_norm, make_call
+from .padding._reach import Reach
 from .paths import _debug, _replicas
 from .paths._choice import masked
 from .paths._exchange import exchange_handle, group_of
@@ -55,6 +56,7 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, _replicas.Replicable):
     _level = UNFUSED
     _base: type["SyncBN"] | None = None  # of a class that `joined` made
     _key: Tensor  # see paths/_sites.py
+    _reach: Reach | None = None  # from its first `masked` block on
 
     def __init__(
         self,
@@ -116,7 +118,8 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, _replicas.Replicable):
         return self._base, (1,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in super().__getstate__().items() if name != "_key"}
+        state = super().__getstate__()
+        return {name: x for name, x in state.items() if name not in ("_key", "_reach")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         origin = state.get("_origin")
@@ -159,6 +162,8 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, _replicas.Replicable):
         check_input(x, self.num_features)
         if mask is not None:
             check_mask(mask, x)
+        elif self._reach is not None:
+            mask = self._reach.mask_for(x)
         uses_batch = self.training and not self.use_global_stats
         group = self._group.resolve() if uses_batch and self.sync else None
         name = None if group is None else group.group_name

@@ -84,7 +84,10 @@ class _Collector:
 
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = args[0] if args else kwargs["x" if "x" in kwargs else "input"]
-        x, mask = (x, kwargs.get("mask")) if self.counts_input else (x[:0], None)
+        mask = kwargs.get("mask")
+        if mask is None and isinstance(layer, SyncBN) and layer._reach is not None:
+            mask = layer._reach.mask_for(x)
+        x, mask = (x, mask) if self.counts_input else (x[:0], None)
         row = stages_for(x).collect_moments(x, mask)
         self.total = merge_moments(torch.stack([self.total, row]))
         self.assign(*mean_and_variance(_over_ranks(row, self.group)))

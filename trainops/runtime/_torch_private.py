@@ -189,6 +189,16 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def next_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def wants_all_gradients() -> bool:
     """Whether the running pass is a plain `backward()`, which fills every leaf's `.grad`."""
     return torch.autograd._is_checkpoint_valid()

@@ -250,6 +250,15 @@ def test_what_a_backward_pass_tells(keeps):
     assert not private.is_in_backward() and private.backward_id() == -1
 
 
+def test_node_numbers():
+    x, seen = torch.ones((), requires_grad=True), []
+    number, y = private.next_node_number(), x.neg()
+    y.register_hook(lambda _: seen.append(private.running_node_number()))
+    y.backward()
+    assert seen == [number] and private.next_node_number() == number + 1
+    assert private.running_node_number() is None
+
+
 def test_set_turn():
     early, late, seen = *(torch.ones((), requires_grad=True) for _ in range(2)), []
     total = early.neg() + late.neg()

@@ -17,6 +17,7 @@ from ...runtime._torch_private import BatchNorm
 from .._layer import DEFAULTS, SyncBN, patches
 from ..fusion._folding import ALWAYS_FOLDED, FOLDED_WHERE_FASTER, FUSED
 from ..fusion._tracer import TRACER, Tracer
+from ..padding._neighbours import restore_forward
 from ..paths._sites import SITES
 from ._classes import sync_class
 from ._plain import PlainBatchNorm
@@ -93,9 +94,11 @@ def revert_sync_batchnorm(model: Model) -> Model:
     _unfuse(model)
     simple = _layers_after_convolutions(model)
     for layer in model.modules():
+        restore_forward(layer)
         if not isinstance(layer, SyncBN):
             continue
         state = vars(layer)
+        state.pop("_reach", None)
         group, origin = state.pop("_group"), state.pop("_origin", None) or simple.get(layer)
         del state["sync"], state["_number"], state["_key"], SITES[layer]
         if layer.fix_gamma and layer.weight is not None:
