@@ -202,7 +202,8 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, _replicas.Replicable):
         if type(x.tracer).__module__.startswith("torch.ao."):
             raise TypeError(
                 "FX quantisation folds only torch's own batch norms. Prepare the model before "
-                "converting it, or call trainops.revert_sync_batchnorm(model) first."
+                "converting it, or call trainops.revert_sync_batchnorm(model) first and convert "
+                "the prepared model."
             )
         path = x.tracer.path_of_module(self)
         if type(self).forward is SyncBN.forward:

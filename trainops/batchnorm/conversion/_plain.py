@@ -32,6 +32,8 @@ class PlainBatchNorm(BatchNorm):
     def forward(
         self, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
     ) -> Tensor:
+        if self.training and isinstance(input, torch.fx.Proxy) and input.tracer.root is not self:
+            return self._as_node(input, residual, mask)
         if mask is None:
             z = self._normalise(input)
         else:
@@ -41,6 +43,12 @@ class PlainBatchNorm(BatchNorm):
             z = z + fit_residual(residual, z)
         z = without_padding(z, mask)
         return activate(z, parse_activation(self.activation, self.negative_slope))
+
+    def _as_node(self, x: Any, residual: Any, mask: Any) -> Any:
+        """Traced through, it would stay in training mode, and could not be converted again."""
+        arguments = (x,) if residual is None else (x, residual)
+        named = {} if mask is None else {"mask": mask}
+        return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), arguments, named)
 
     def _normalise(self, x: Tensor) -> Tensor:
         if not self.use_global_stats:

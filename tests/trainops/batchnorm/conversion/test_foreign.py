@@ -177,3 +177,9 @@ def _join():
 @pytest.mark.slow
 def test_join_ends_an_uneven_loop_on_all_ranks(ranks):
     ranks(2).run(_join)
+
+
+def test_a_reverted_layer_keeps_its_mode_switch_under_fx():
+    model = revert_sync_batchnorm(nn.Sequential(SyncBN(3, activation="relu"))).double()
+    traced, x = torch.fx.symbolic_trace(model).eval(), torch.randn(4, 3).double()
+    torch.testing.assert_close(traced(x), x.relu() / (1 + 1e-5) ** 0.5)

@@ -20,6 +20,24 @@ def speech():
     return nn.Sequential(*(nn.Sequential(*part) for part in (front, middle, back)))
 
 
+def conformer(norm):
+    from transformers import Wav2Vec2ConformerConfig, Wav2Vec2ConformerModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    front = {"conv_dim": (4, 4), "conv_kernel": (10, 3), "conv_stride": (5, 2)}
+    config = Wav2Vec2ConformerConfig(
+        **sizes | front,
+        **dict.fromkeys(["hidden_dropout", "activation_dropout", "attention_dropout"], 0.0),
+        **dict.fromkeys(["conformer_conv_dropout", "layerdrop", "mask_time_prob"], 0.0),
+        num_hidden_layers=2,
+        num_conv_pos_embedding_groups=2,
+        conv_depthwise_kernel_size=7,
+        feat_extract_norm=norm,
+        initializer_range=0.5,
+    )
+    return Wav2Vec2ConformerModel(config)
+
+
 def pair(model, device, **options):
     """The model converted, and as it was."""
     plain = randomise(model).to(device, torch.float64)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import trainops
 from trainops import masked
 
-from .reference import Batch, check_step, one_by_one, pair, speech
+from .reference import Batch, check_step, conformer, one_by_one, pair, speech
 
 WINDOWS = {
     "valid": nn.Conv1d(2, 2, 5, 3),
@@ -153,21 +153,7 @@ def test_exact_statistics_leave_out_the_padding(device):
 @pytest.mark.slow
 @pytest.mark.parametrize(("norm", "fuse"), [("layer", False), ("group", False), ("layer", True)])
 def test_wav2vec2_conformer(device, norm, fuse):
-    from transformers import Wav2Vec2ConformerConfig, Wav2Vec2ConformerModel
-
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    front = {"conv_dim": (4, 4), "conv_kernel": (10, 3), "conv_stride": (5, 2)}
-    config = Wav2Vec2ConformerConfig(
-        **sizes | front,
-        **dict.fromkeys(["hidden_dropout", "activation_dropout", "attention_dropout"], 0.0),
-        **dict.fromkeys(["conformer_conv_dropout", "layerdrop", "mask_time_prob"], 0.0),
-        num_hidden_layers=2,
-        num_conv_pos_embedding_groups=2,
-        conv_depthwise_kernel_size=7,
-        feat_extract_norm=norm,
-        initializer_range=0.5,
-    )
-    model, plain = pair(Wav2Vec2ConformerModel(config), device, fuse=fuse)
+    model, plain = pair(conformer(norm), device, fuse=fuse)
     model.gradient_checkpointing_enable()
     audio = torch.randn(2, 300).to(device, torch.float64)
 
