@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..runtime._torch_private import BatchNorm
 from ._layer import SyncBN
-from .padding import _blocks
+from .padding._blocks import Block, History
 from .padding._mask import Mask
 from .padding._neighbours import masked_forward
-from .padding._reach import Reach
+from .padding._reach import Reach, join
 
 _OUTSIDE = "open trainops.masked outside the compiled code."
 
@@ -49,26 +49,28 @@ def masked(model: nn.Module, mask: Tensor | None) -> AbstractContextManager[None
 class _Masked(AbstractContextManager[None]):
     def __init__(self, model: nn.Module, mask: Tensor | None) -> None:
         self._model, self._mask = model, mask
-        self._blocks: list[_blocks.Block] = []
+        self._blocks: list[tuple[Block, History]] = []
 
     @torch.compiler.disable(reason=_OUTSIDE)
     def __enter__(self) -> None:
-        model, scope = self._model, _blocks.scope_of(self._model)
+        model, layers = self._model, {}
         for name, module in model.named_modules():
             if isinstance(module, SyncBN) and module._reach is None:
                 module._reach = Reach()
             reach = module._reach if isinstance(module, SyncBN) else masked_forward(module)
             if reach is not None:
-                reach.join(scope, name or type(module).__name__)
+                layers[name or type(module).__name__] = reach
         mask = None
         if self._mask is not None:
             like = next(itertools.chain(model.parameters(), model.buffers()), self._mask)
             mask = Mask(self._mask, like.device)
-        self._blocks.append(_blocks.begin(model, mask))
+        history = join(layers)
+        self._blocks.append((history.begin(mask), history))
 
     @torch.compiler.disable(reason=_OUTSIDE)
     def __exit__(self, *_: object) -> None:
-        _blocks.end(self._model, self._blocks.pop())
+        block, history = self._blocks.pop()
+        history.end(block)
 
 
 def _check(model: nn.Module, mask: Tensor) -> None:

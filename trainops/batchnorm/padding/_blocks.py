@@ -15,8 +15,6 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING
 
-from torch import nn
-
 from ...runtime import _torch_private as private
 from ._mask import Mask
 
@@ -37,8 +35,8 @@ class Block:
         return self.start <= node < self.stop
 
 
-class _History:
-    """The blocks of one model that have ended."""
+class History:
+    """The blocks around one set of layers. Those layers keep it alive."""
 
     def __init__(self) -> None:
         self.scope = f"model {next(_numbers)}"
@@ -46,7 +44,19 @@ class _History:
         self._bytes = 0
         self._forgotten: list[Block] = []  # one that spans all that are no longer kept
 
-    def add(self, block: Block) -> None:
+    def begin(self, mask: Mask | None) -> Block:
+        _open.append(block := Block(self.scope, mask))
+        return block
+
+    def end(self, block: Block) -> None:
+        _open.remove(block)
+        block.stop = private.next_node_number()
+        if block.is_in_backward:
+            _running_pass().inner.append(block)
+        elif block.start < block.stop:
+            self._keep(block)
+
+    def _keep(self, block: Block) -> None:
         if self._kept and block.stop < self._kept[-1].stop:  # each thread numbers its own nodes
             self._kept, self._bytes, self._forgotten = deque(), 0, []
         self._kept.append(block)
@@ -75,29 +85,14 @@ class _Pass:
         self.has_ended = True
 
 
-_histories: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakValueDictionary[tuple[int, ...], History] = weakref.WeakValueDictionary()
 _open: list[Block] = []
 _thread = threading.local()
 
 
-def scope_of(model: nn.Module) -> str:
-    if model not in _histories:
-        _histories[model] = _History()
-    return _histories[model].scope
-
-
-def begin(model: nn.Module, mask: Mask | None) -> Block:
-    _open.append(block := Block(scope_of(model), mask))
-    return block
-
-
-def end(model: nn.Module, block: Block) -> None:
-    _open.remove(block)
-    block.stop = private.next_node_number()
-    if block.is_in_backward:
-        _running_pass().inner.append(block)
-    elif block.start < block.stop:
-        _histories[model].add(block)
+def history_of(layers: tuple[int, ...]) -> History:
+    """By the layers' numbers, since their model may be made anew for each block, as a slice is."""
+    return _histories.get(layers) or _histories.setdefault(layers, History())
 
 
 def _running_pass() -> _Pass:

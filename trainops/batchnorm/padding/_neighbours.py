@@ -63,8 +63,9 @@ class _Window(MaskedForward):
     def run(self, mask: Mask, fit: Fit, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer, real = self.module, mask.on(x, fit).unsqueeze(1)
         if self.is_torchs and not isinstance(layer, _TRANSPOSED):
-            self._check(fit)
-            mask.follow(fit, [self._step(axis) for axis in range(x.dim() - 2)])
+            axes = list(range(2 - x.dim(), 0))  # from the end: a pool also takes no batch dimension
+            self._check([axes[axis] for axis in fit.axes])
+            mask.follow(fit, [self._step(axis) for axis in axes])
         if not isinstance(layer, _MAX_POOLS):
             return self.forward(x.where(real, 0), *args, **kwargs)
         lowest = torch.finfo(x.dtype).min
@@ -75,7 +76,7 @@ class _Window(MaskedForward):
 
     def _option(self, name: str, axis: int) -> Any:
         value = getattr(self.module, name, 1)
-        return value if isinstance(value, int | str) else value[min(axis, len(value) - 1)]
+        return value if isinstance(value, int | str) else value[max(axis, -len(value))]
 
     def _step(self, axis: int) -> tuple[int, int]:
         stride, padding = self._option("stride", axis), self._option("padding", axis)
@@ -86,9 +87,9 @@ class _Window(MaskedForward):
             return stride, max(span + 1 - stride - 2 * padding, -padding)
         return stride, span - 2 * padding
 
-    def _check(self, fit: Fit) -> None:
+    def _check(self, axes: list[int]) -> None:
         layer = self.module
-        pads = any(self._option("padding", axis) not in (0, "valid") for axis in fit.axes)
+        pads = any(self._option("padding", axis) not in (0, "valid") for axis in axes)
         if pads and getattr(layer, "padding_mode", "zeros") != "zeros":
             self.refuse(f"has padding_mode={layer.padding_mode!r}")
         is_average = isinstance(layer, _AVERAGE_POOLS)
@@ -115,7 +116,7 @@ class _AdaptiveAverage(MaskedForward):
     def run(self, mask: Mask, fit: Fit, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         real, dims = mask.on(x, fit).unsqueeze(1), [2 + axis for axis in fit.axes]
         size = self.module.output_size
-        sizes = [size if isinstance(size, int) else size[axis] for axis in fit.axes]
+        sizes = [size if isinstance(size, int) else size[axis + 2 - x.dim()] for axis in fit.axes]
         if any(each not in (1, None) for each in sizes):
             self.refuse("divides the whole length into parts")
         dims = [dim for dim, each in zip(dims, sizes, strict=True) if each == 1]
@@ -150,8 +151,8 @@ def restore_forward(module: nn.Module) -> None:
 
 def _kind_for(module: nn.Module) -> type[MaskedForward] | None:
     if isinstance(module, _CONVOLUTIONS):
-        is_pointwise = {*module.kernel_size, *module.stride} == {1} and not any(module.padding)
-        return None if is_pointwise else _Window
+        adds_positions = not isinstance(module.padding, str) and any(module.padding)
+        return _Window if adds_positions or {*module.kernel_size, *module.stride} != {1} else None
     if isinstance(module, _TRANSPOSED + _MAX_POOLS + _AVERAGE_POOLS):
         return _Window
     if isinstance(module, _ADAPTIVE_AVERAGES):

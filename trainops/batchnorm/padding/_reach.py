@@ -1,5 +1,6 @@
 """What a layer holds so that it finds the mask of the blocks that it is in."""
 
+import itertools
 from typing import Any
 
 from torch import Tensor
@@ -7,16 +8,16 @@ from torch import Tensor
 from . import _blocks
 from ._mask import Mask
 
+_numbers = itertools.count(1)
+
 
 class Reach:
     """A copy or a pickle belongs to another model, and so is in no block."""
 
     scopes: tuple[str, ...] = ()  # of the models around the layer that `masked` has been given
+    histories: tuple[_blocks.History, ...] = ()  # of the same models
+    number = 0
     name = ""  # for errors
-
-    def join(self, scope: str, name: str) -> None:
-        if scope not in self.scopes:
-            self.scopes, self.name = (*self.scopes, scope), max(self.name, name, key=len)
 
     def mask(self) -> Mask | None:
         if not self.scopes:
@@ -43,4 +44,16 @@ class Reach:
         return samples
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("scopes", "name")}
+        return {key: value for key, value in vars(self).items() if key not in vars(Reach)}
+
+
+def join(layers: dict[str, Reach]) -> _blocks.History:
+    """From now on the blocks of the result reach these layers."""
+    for each in layers.values():
+        each.number = each.number or next(_numbers)
+    history = _blocks.history_of(tuple(each.number for each in layers.values()))
+    for name, each in layers.items():
+        if history not in each.histories:
+            each.scopes, each.histories = (*each.scopes, history.scope), (*each.histories, history)
+            each.name = max(each.name, name, key=len)
+    return history

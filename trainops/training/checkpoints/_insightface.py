@@ -59,9 +59,9 @@ def load_insightface_checkpoint(
     """
     group = head._split().group()
 
-    def read() -> tuple[dict[str, Any], dict[str, Any]]:
+    def read() -> tuple[dict[str, Any], Mapping[str, Any]]:
         files = _Files(Path(directory).expanduser(), head)
-        states = {_BACKBONE: _backbone_state(files.own[_BACKBONE], backbone)}
+        states: dict[str, Any] = {_BACKBONE: _backbone_state(files.own[_BACKBONE], backbone)}
         states[_HEAD] = files.own_rows([each[_HEAD]["weight"] for each in files.contents])
         if optimizer is not None:
             states[_OPTIMIZER] = _optimizer_state(files, optimizer, head)

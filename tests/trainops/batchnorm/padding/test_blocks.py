@@ -21,7 +21,7 @@ from .reference import Batch, assert_same_training, check_step, pair, speech
 
 @pytest.mark.slow
 def test_a_fused_model_stays_one_graph_for_all_lengths(device):
-    model, plain = pair(speech(), device, fuse=True)
+    model, plain = pair(speech()[:2], device, fuse=True)
     for length in 20, 20, 23, 30, 37:
         check_step(model, plain, Batch([length, 9, 14], device))
     report = trainops.fusion_report(model)
@@ -33,7 +33,7 @@ def test_a_fused_model_stays_one_graph_for_all_lengths(device):
 
 
 def captured(device, process_group=None):
-    model, plain = pair(speech(), device, fuse=True, process_group=process_group)
+    model, plain = pair(speech()[:1], device, fuse=True, process_group=process_group)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     step = trainops.capture_step(
         lambda b: check_step(model, plain, b), model, optimizer, strict=True
@@ -65,10 +65,10 @@ def test_on_ranks(ranks_on_device, device):
 @pytest.mark.slow
 def test_a_graph_that_was_compiled_before_the_first_block_is_not_used(device):
     torch.compiler.reset()
-    model, plain = pair(speech(), device)
+    model, plain = pair(speech()[0], device)
     backend = "inductor" if device == "cuda" else "aot_eager"
-    first = torch.compile(model[0][:1], backend=backend, fullgraph=True)  # no SyncBN in it
-    rest = torch.compile(lambda x: model[1:](model[0][1:](x)), backend=backend, fullgraph=True)
+    first = torch.compile(model[:1], backend=backend, fullgraph=True)  # no SyncBN in it
+    rest = torch.compile(model[1:], backend=backend, fullgraph=True)
     first(Batch([20, 20], device).x)
     for lengths in [20, 9], [13, 20]:
         check_step(model, plain, Batch(lengths, device), lambda x: rest(first(x)))
@@ -117,19 +117,24 @@ def test_a_checkpoint_repeats_each_call_with_its_mask(device, kinds):
 @pytest.mark.parametrize("way", ["fused", "compiled", "checkpoint in the graph"])
 def test_checkpoints_and_graphs(device, way):
     torch.compiler.reset()
-    model, plain = pair(speech()[1:], device, fuse=way == "fused")
-    model[0][0], plain[0][0] = (
-        copy.deepcopy(first) for first in [nn.Conv1d(2, 4, 3, 2).to(plain[0][0].weight)] * 2
-    )
+    model, plain = pair(speech()[::2], device, fuse=way == "fused")
     options = {"backend": "aot_eager", "fullgraph": True}
     if way == "checkpoint in the graph":
-        last = checkpointed(model[1:], False)
-        call = torch.compile(lambda x: last(model[0](x)), **options)
+        last = torch.compile(checkpointed(model[1:], False), **options)
     else:
         last = torch.compile(model[1], **options) if way == "compiled" else model[1]
         last = checkpointed([last], way == "compiled")
-        call = lambda x: last(model[0](x))  # noqa: E731
-    two_blocks_and_a_plain_call(model, plain, call, device)
+    two_blocks_and_a_plain_call(model, plain, lambda x: last(model[0](x)), device)
+
+
+def test_a_model_that_is_made_for_one_block_keeps_its_mask_for_backward(device):
+    model, plain = pair(speech(), device)
+    batch = Batch([20, 9], device)
+    with masked(model[:], batch.mask):
+        y = checkpointed(model, True)(batch.x)
+    for loss in batch.losses(y, plain):
+        loss.backward()
+    assert_same_training(model, plain)
 
 
 class MasksItself(nn.Module):
