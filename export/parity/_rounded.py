@@ -23,6 +23,7 @@ from ..graph._nodes import (
     required_input,
 )
 from ..load._inputs import Tensors, as_feeds
+from ..passes.quantise._insert import code_look_ups
 from ..report import Comparison
 from ..runtimes._backend import Arrays, Backend
 from ..runtimes._onnxruntime import run_session, session_of, with_outputs
@@ -56,8 +57,10 @@ class RoundedOracle:
     def _rounded(self, inputs: Tensors, look: int) -> Arrays:
         if look not in self._noisy:
             self._noisy[look] = session_of(_noisy(self._graph.clone(), look), optimised=False)
-        expected, sessions = self.results(inputs), (self._plain, self._noisy[look])
-        plain, noisy = (list(run_session(s, as_feeds(inputs)).values()) for s in sessions)
+        expected, feeds = self.results(inputs), as_feeds(inputs)
+        plain = noisy = list(run_session(self._noisy[look], feeds).values())
+        if any(y.dtype.kind == "f" and name not in self._selected for name, y in expected.items()):
+            plain = list(run_session(self._plain, feeds).values())
         found = dict(expected)
         for (name, y), before, after in zip(expected.items(), plain, noisy, strict=False):
             is_aligned = y.dtype.kind == "f" and y.shape == before.shape == after.shape
@@ -176,6 +179,14 @@ def _noisy(model: ir.Model, seed: int = 0) -> ir.Model:
             noise *= steps.reshape([-1 if a == axis else 1 for a in range(len(shape))])
         constant = add_initializer(model.graph, f"{weight.name}.noise", noise.astype(dtype))
         append_after(weight, node_like(weight, op, [weight, constant]))
+    for look_up, rows in code_look_ups(model):
+        noise = random.random(required_input(look_up).shape.numpy(), np.float32) - 0.5  # type: ignore[union-attr]
+        table = add_initializer(model.graph, f"{rows.name}.noise", noise)
+        model.graph.insert_before(
+            look_up, own := node_like(rows, "Gather", [table, required_input(look_up, 1)])
+        )
+        own.outputs[0].name = f"{table.name}.rows"
+        append_after(rows, node_like(rows, "Add", [rows, own.outputs[0]]))
     return model
 
 

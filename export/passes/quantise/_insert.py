@@ -1,13 +1,22 @@
 """Writes Q/DQ nodes and rounded weights into a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ...graph._marks import MODULE_KEY, STEP_KEY, layer_name
-from ...graph._nodes import add_initializer, append_after, node_like, optional_input, required_input
+from ...graph._nodes import (
+    add_initializer,
+    append_after,
+    attribute,
+    node_like,
+    op_type,
+    optional_input,
+    required_input,
+    sole_reader,
+)
 from ._grid import Grid, codes, storable
 
 
@@ -69,6 +78,20 @@ def insert_table(node: ir.Node, table: RoundedWeight, for_cpu: bool) -> None:
     wide = cast.outputs[0]
     append_after(wide, node_like(wide, "Mul", [wide, own.outputs[0]]))
     y.type = ir.TensorType(ir.DataType.INT8)
+
+
+def code_look_ups(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value]]:
+    """Each Gather that `insert_table` wrote for a CPU, and its codes as floats."""
+    for node in [node for node in model.graph if op_type(node) == "Gather"]:
+        table, cast = required_input(node).const_value, sole_reader(node.outputs[0])
+        is_codes = table is not None and table.dtype == ir.DataType.INT8
+        if (
+            is_codes
+            and cast
+            and op_type(cast) == "Cast"
+            and attribute(cast, "to") == ir.DataType.FLOAT
+        ):
+            yield node, cast.outputs[0]
 
 
 def input_step(node: ir.Node) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.export.models import Composed, operators
 from tests.export.quantised import File, error_of, every_layer, run
-from trainops_export import quantize
+from trainops_export import export, quantize, verify
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 UNEVEN = torch.logspace(-1.2, 0.6, 24)
@@ -97,3 +97,13 @@ def test_attention_and_an_embedding_table(tmp_path, target):
     assert [layer.op for layer in report.quantisation.layers].count("MatMul") == 4
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     assert report.bytes < 0.4 * (tmp_path / "in.onnx").stat().st_size
+
+
+def test_parity_allows_a_tables_rounding_and_no_more(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 4)), torch.randint(50, (48, 8))
+    options = {"precision": "int8", "target": "onnxruntime", "allow_slower": True}
+    report = export(model, x[:2], path := tmp_path / "m.onnx", data=x, **options)
+    assert report.passed and not any(layer.reason for layer in report.quantisation.layers)
+    wrong = File(path).scaled("0.weight.step", 1.1, tmp_path / "wrong.onnx")
+    assert verify(model, wrong, x).first_divergence == "0"
