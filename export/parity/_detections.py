@@ -80,13 +80,17 @@ def compare_table(
             return None
     distances = np.concatenate(matched(actual))
     alone, excused = int((distances > tolerance).sum()), 0
+
+    def is_excused() -> bool:
+        # In 8 bits, a picture's only object may lie at the threshold.
+        may_vanish = precision in ("int8", "fp8") and alone <= min(excused, FEW_VALUES)
+        return alone <= _UNSTEADY * excused and (may_vanish or not 0 < alone == len(distances))
+
     for look in range(looks):
-        if alone > _UNSTEADY * excused and _fits(others(look), expected, names, axis):
+        if not is_excused() and _fits(others(look), expected, names, axis):
             excused = max(excused, int((np.concatenate(matched(others(look))) > tolerance).sum()))
     problem = ""
-    # In 8 bits, a picture's only object may lie at the threshold.
-    may_vanish = precision in ("int8", "fp8") and alone <= min(excused, FEW_VALUES)
-    if alone > _UNSTEADY * excused or (0 < alone == len(distances) and not may_vanish):
+    if not is_excused():
         problem = (
             f"{alone} of {len(distances)} rows have no partner, where rounding loses {excused}"
         )

@@ -96,6 +96,18 @@ def test_detections_are_a_set_of_rows(actual, shaken, problem):
     assert problem in result.problem and result.passed == (not problem)
 
 
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_lone_object_may_move_in_int8_only_if_some_rounding_moves_it(moves):
+    moved = rows(0) | {"scores": SCORES[:1] * 0.9}
+
+    def others(look):
+        vanished = {name: x[:0] for name, x in FOUND.items()}
+        return {1: vanished, 2: moved if moves else rows(0)}.get(look, rows(0))
+
+    (result, *_), _ = compare_table(list(FOUND), 0, moved, rows(0), others, 8, "int8", None)
+    assert result.passed == moves
+
+
 @pytest.mark.parametrize("rule", ["n.__class__ == 0", "open('{}', 'w') == 0", "9 ** 9 ** n < 0"])
 def test_a_condition_from_a_file_is_only_ever_arithmetic(tmp_path, rule):
     assert not broken([Condition(rule.format(tmp_path / "ran"))], {"n": 9})
