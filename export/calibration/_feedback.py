@@ -1,9 +1,10 @@
 """Rounds weights one input at a time, and lets those not yet rounded make up for each error.
 
 Inputs are correlated, between channels and between neighbouring pixels, so one weight can stand in
-for another. With U the upper Cholesky factor of their inverse covariance, the best answer to an
-error e in weight i is -e U[i, j] / U[i, i] in each later weight j, as in GPTQ. Here the covariance
-is that of the channels times that of the taps, which needs no pass of its own.
+for another. With their covariance as U D U', where U is upper triangular with a diagonal of ones,
+the best answer to weight i ending up e too small is e U[i, j] in each later weight j. This is GPTQ
+in the form of LDLQ, which needs no inverse. Here the covariance is that of the channels times that
+of the taps, which needs no pass of its own.
 """
 
 from collections.abc import Callable
@@ -29,13 +30,13 @@ def round_with_feedback(
         # The fewer the rows, the more of their correlation is chance.
         among_channels = _answers(centred.T @ centred, _DAMPING + inputs / len(centred))
     pending = np.array(matrix.reshape(-1, inputs, taps).T, np.float32, order="C")
+    exact = pending.copy()
     for tap in range(taps):
-        wanted = pending[tap].copy()
         if among_channels is None:
-            pending[tap] = rounded(wanted)
+            pending[tap] = rounded(pending[tap])
         else:
             _round_channels(pending[tap], among_channels, rounded)
-        pending[tap + 1 :] -= among_taps[tap, tap + 1 :, None, None] * (wanted - pending[tap])
+        pending[tap + 1 :] += among_taps[tap, tap + 1 :, None, None] * (exact[tap] - pending[tap])
     return pending.T.reshape(groups, outputs, inputs, taps)
 
 
@@ -45,16 +46,16 @@ def _round_channels(
     errors = np.empty_like(rows)
     for start in range(0, len(rows), _BLOCK):
         end = min(start + _BLOCK, len(rows))
-        rows[start:end] -= answers[:start, start:end].T @ errors[:start]
+        earlier = answers[:start, start:end].T @ errors[:start]
         for index in range(start, end):
-            wanted = rows[index] - answers[start:index, index] @ errors[start:index]
-            rows[index] = rounded(wanted)
-            errors[index] = wanted - rows[index]
+            answer = earlier[index - start] + answers[start:index, index] @ errors[start:index]
+            codes = rounded(rows[index] + answer)
+            errors[index], rows[index] = rows[index] - codes, codes
 
 
 def _answers(covariance: np.ndarray, damping: float) -> np.ndarray:
-    """U, with each row over its diagonal."""
+    """U."""
     own = np.diag(covariance).astype(np.float64)
     damped = covariance + np.diag(damping * own + 0.01 * own.mean() + 1e-30)
-    factor = np.linalg.inv(np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1])
-    return (factor / np.diag(factor)[:, None]).astype(np.float32)
+    factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    return (factor / np.diag(factor)).astype(np.float32)
