@@ -53,7 +53,7 @@ class Harm:
         return self.of_weights[layer] + sum(self.of_values[value] for value in values)
 
     def order(self) -> list[tuple[list[ir.Node], float, float]]:
-        """Steps that return layers to floats, each with the harm that is left after it and its cost.
+        """Steps that return layers to floats, each with the harm left after it and its cost.
 
         Each takes away the most harm for its cost. A value is rounded until all of its owners are
         in floats, so those go together.

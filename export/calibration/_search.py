@@ -19,6 +19,7 @@ from ._quantiser import Quantiser
 from ._tuning import tune
 
 _CLOSE = 0.01  # of the multiply-adds: the search ends between two choices that differ by less
+_ALIKE = 0.75  # of the harm: between choices further apart, it goes on however noisy the measure
 _MOST_TRIALS = 8  # once one holds
 _FAST = 2  # times fp32's speed, from which on no part is tried in floats
 _GAIN, _LEAST_GAIN_MS = 0.04, 0.02  # that a part in floats must save
@@ -30,12 +31,15 @@ _SPARED = "it does much harm for its size"
 
 
 class Search:
-    """If it `spares`, layers that do much harm for their size stay in floats in any case."""
+    """If it `spares`, layers that do much harm for their size stay in floats in any case, and a
+    standard error of the budget stays unspent: among many trials on few samples, some are lucky.
+    """
 
     def __init__(
         self, quantiser: Quantiser, measure: Measure, calibration: Samples, spares: bool
     ) -> None:
         self._quantiser, self._measure = quantiser, measure
+        self._spares = spares
         self._reasons = dict(quantiser.reasons)
         self._trials: dict[frozenset[ir.Node], Budget] = {}
         self.tuned_blocks = 0
@@ -44,14 +48,14 @@ class Search:
             unjudged = [node for node in self.layers if node.outputs[0].name in picked]
             self._leave(unjudged, "its rows are picked by the data, so the budget cannot see it")
         self._leave_unfused()
-        if not self.budget.holds:
+        if not self._suffices(self.layers):
             harm = Harm(quantiser, self.layers, quantiser.few(calibration))
             self.tuned_blocks = tune(quantiser, self.layers, calibration, harm)
             if self.tuned_blocks:
                 self._trials.clear()
         unseen = quantiser.affordable(measure.samples, _HARMED_WORK, *_HARMED_SAMPLES)
         self._harm = Harm(quantiser, self.layers, unseen)  # these show clipping too
-        self._return_harmful(spares)
+        self._return_harmful()
 
     @property
     def layers(self) -> list[ir.Node]:
@@ -71,10 +75,8 @@ class Search:
                 rest = [node for node in self.layers if node not in part]
                 if len(rest) < len(self.layers) and _has_product(rest):
                     other = Contestant(self._quantiser.build(rest)[0], samples)
-                    if (
-                        all(_gains(*race(best, other)) for _ in range(2))
-                        and self._trial(rest).holds
-                    ):
+                    races = (race(best, other, is_brief) for is_brief in (True, False))
+                    if all(_gains(*times) for times in races) and self._suffices(rest):
                         self._leave(part, "it is faster in floats")
                         best = other
                 done(count / len(parts))
@@ -115,7 +117,15 @@ class Search:
                 self._trials[key] = self._measure.of(model)
         return self._trials[key]
 
-    def _return_harmful(self, spares: bool) -> None:
+    def _spent(self, layers: list[ir.Node]) -> float:
+        """As a share of the budget."""
+        budget = self._trial(layers)
+        return (budget.drop + self._spares * budget.standard_error) / budget.max_drop
+
+    def _suffices(self, layers: list[ir.Node]) -> bool:
+        return self._spent(layers) <= 1
+
+    def _return_harmful(self) -> None:
         """The harm that is left tells how far to go, and a bisection then gives some back."""
         choices, harms, cheap, spent = [self.layers], [self._harm.total], 0, 0.0
         for returned, left, cost in self._harm.order():
@@ -123,21 +133,25 @@ class Search:
                 is_cheap = (
                     harms[-1] - left > _DEAR * cost and (spent := spent + cost) < _MOST_SPARED
                 )
-                cheap += spares and is_cheap and cheap == len(choices) - 1
+                cheap += self._spares and is_cheap and cheap == len(choices) - 1
                 choices.append(rest)
                 harms.append(left)
         failing, holding, most = cheap - 1, cheap, len(choices) - 1
-        while not (budget := self._trial(choices[holding])).holds and holding < most:
-            enough = harms[holding] * budget.max_drop / budget.drop
+        while not self._suffices(choices[holding]) and holding < most:
+            enough = harms[holding] / self._spent(choices[holding])
             guess = next((index for index, harm in enumerate(harms) if harm <= enough), most)
             failing, holding = holding, min(max(guess, holding + 1 + holding // 3), most)
         work = [sum(self._quantiser.costs[node] for node in layers) for layers in choices]
-        for _ in range(_MOST_TRIALS if budget.holds else 0):
+        for _ in range(_MOST_TRIALS if self._suffices(choices[holding]) else 0):
             is_close = work[failing] - work[holding] < _CLOSE * work[0]
             if holding - failing <= 1 + is_close * holding // 4:
                 break
+            budget = self._trial(choices[failing])
+            doubt = budget.standard_error / max(budget.drop, budget.max_drop)
+            if harms[holding] > harms[failing] * max(1 - doubt, _ALIKE):
+                break  # the samples cannot tell the two apart
             middle = (failing + holding) // 2
-            holds = self._trial(choices[middle]).holds
+            holds = self._suffices(choices[middle])
             failing, holding = (failing, middle) if holds else (middle, holding)
         for index, reason in (cheap, _SPARED), (holding, "the accuracy budget needs it"):
             self._leave([node for node in self.layers if node not in choices[index]], reason)

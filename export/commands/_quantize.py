@@ -206,7 +206,7 @@ def quantised(
     if scheme.for_cpu:
         with step("Timing it beside fp32"):
             pair = [Contestant(task.whole(x), task.samples or samples) for x in (result, fp32)]
-            ms, fp32_ms = race(*pair)
+            ms, fp32_ms = race(pair[0], pair[1])
         report.latency = Latency(ms, fp32_ms, pair[0].batch, DEVICE)
         found.is_slower = ms > fp32_ms + _CALL_MS and not settings.allow_slower
     if found.is_slower:

@@ -34,12 +34,15 @@ class Contestant:
         return 1e3 * (time.perf_counter() - start)
 
 
-def race(*contestants: Contestant) -> list[float]:
-    """The best milliseconds of each. A turn is two runs, of which the first fills the caches."""
-    best, start = [float("inf")] * len(contestants), time.perf_counter()
+def race(first: Contestant, second: Contestant, is_brief: bool = False) -> list[float]:
+    """The best milliseconds of each. A turn is two runs, of which the first fills the caches.
+
+    A brief race may end after one turn, so its result needs confirming.
+    """
+    best, start = [float("inf")] * 2, time.perf_counter()
     for count in range(_MOST_ROUNDS):
-        if count >= _LEAST_ROUNDS and time.perf_counter() - start > _SECONDS:
+        if count >= (1 if is_brief else _LEAST_ROUNDS) and time.perf_counter() - start > _SECONDS:
             break
-        for index, each in enumerate(contestants):
+        for index, each in enumerate((first, second)):
             best[index] = min(best[index], each.milliseconds(), each.milliseconds())
     return best

@@ -7,7 +7,8 @@ import torch
 
 from tests.export.passes.fold.graphs import Graph
 from tests.export.quantised import File, every_layer, patterns, pictures, quantised_graph, run
-from trainops_export import ExportError, ParityError
+from trainops_export import ExportError, ParityError, TensorSpec
+from trainops_export.calibration._budget import split_for
 from trainops_export.calibration._harm import Harm
 from trainops_export.calibration._quantiser import Quantiser
 from trainops_export.calibration._variance import Variance
@@ -91,6 +92,17 @@ def test_the_default_budget_takes_as_many_layers_as_it_needs(tmp_path):
     assert (found.calibration_samples, found.budget.samples) == (40, 20)
     lost = 100 * np.var(run(path, x) - run(source, x)) / np.var(run(source, x))
     assert lost / 3 < found.budget.drop < 3 * lost < 1
+
+
+def test_a_drop_that_may_be_luck_does_not_end_the_search(tmp_path):
+    """One unseen sample is clipped: the drop is within the budget, but as large as its error."""
+    g, x = Graph("n", 64), np.random.default_rng(0).uniform(-1, 1, (60, 64)).astype(np.float32)
+    y = g.op("Tanh", g.op("MatMul", "x", np.eye(64) / 100, name="clips"))
+    y = g.op("Concat", y, g.op("MatMul", g.op("Tanh", "x"), np.eye(64, 8) / 100), axis=1)
+    unseen = split_for(open_samples(x, [TensorSpec("x", "float32", ["n", 64])]), None, None)[1]
+    x[unseen.order[0], 0] = 2.9
+    found = quantised_graph(tmp_path, g, y, x, check=False)[2].quantisation
+    assert [layer.name for layer in found.layers if layer.reason] == ["clips"]
 
 
 def test_a_file_that_cannot_keep_the_default_budget_does_not_pass(tmp_path):
