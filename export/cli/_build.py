@@ -43,6 +43,9 @@ class EngineOptions:
     turing: Annotated[
         bool, _option("--turing", help="With tensorrt-rtx: serve Turing cards too.")
     ] = False
+    allow_larger: Annotated[
+        bool, _option("--allow-larger", help="Keep a quantised engine that is larger than in fp16.")
+    ] = False
 
     def given(self) -> dict[str, Any]:
         """The arguments of `build_engine` for the flags that were given."""
@@ -59,6 +62,7 @@ class EngineOptions:
             "timing_cache": self.timing_cache,
             "tensorrt": self.tensorrt,
             "turing": self.turing or None,
+            "allow_larger": self.allow_larger or None,
         }
         return {name: value for name, value in options.items() if value is not None}
 

@@ -19,6 +19,7 @@ from ..graph._terms import read_terms
 from ..passes.tensorrt._respell import respell_for_tensorrt
 from ..report import EngineReport, ParityError, ParityReport
 from ._editions import MODULES, choose_edition
+from ._in_fp16 import in_fp16, least_bytes
 from ._kernels import quantised_share
 from ._process import run_builder
 from ._profile import Range, parse_range, profile_shapes, resolve_profile
@@ -37,6 +38,7 @@ def build_engine(
     tensorrt: str | None = None,
     check: Callable[[Path], ParityReport] | None = None,
     turing: bool = False,
+    allow_larger: bool = False,
 ) -> EngineReport:
     """Builds a strongly typed engine, so its precision is that of the ONNX graph.
 
@@ -54,6 +56,8 @@ def build_engine(
             verdict is "failed" or "inconclusive", this raises ParityError. Without it, the
             engine is not run.
         turing: Makes a tensorrt-rtx engine serve Turing cards too, and not only later ones.
+        allow_larger: Writes a quantised engine even if it is larger than the fp16 one. Otherwise
+            that raises ParityError.
     """
     source, engine = existing_file(onnx_path, "ONNX file"), Path(engine_path).expanduser()
     cache = None if timing_cache is None else Path(timing_cache).expanduser()
@@ -114,6 +118,8 @@ def build_engine(
             padded=padded,
             quantised_share=quantised_share(respelled, draft) if quantised_as(model) else None,
         )
+        if quantised_as(model) and not allow_larger:
+            _check_size(report, in_fp16(respelled), job)
         report.save(record_path(draft))
         parity = check and replace(check(draft), artifact=str(engine))
         if parity and parity.status in ("failed", "inconclusive"):
@@ -144,6 +150,23 @@ def check_engine_options(**options: Any) -> str:
     if options.get("turing") and edition != "tensorrt-rtx":
         raise ExportError("--turing is for tensorrt-rtx. tensorrt builds for the GPU that it sees.")
     return edition
+
+
+def _check_size(report: EngineReport, half: ir.Model, job: dict[str, Any]) -> None:
+    """TensorRT-RTX stores the source of a kernel for each quantised layer, of about 150 kB."""
+    if report.bytes <= least_bytes(half):
+        return
+    with scratch_folder() as folder:
+        save_onnx(half, source := folder / "fp16.onnx")
+        files = {"onnx": str(source), "engine": str(plan := folder / "fp16.engine")}
+        run_builder(job | files | {"timing_cache": None}, folder)
+        report.fp16_bytes = plan.stat().st_size
+    if report.is_larger:
+        report.notes.append(
+            f"Its kernels take more room than its weights save, so {report.path} was not written. "
+            f"Export in fp16, or add --allow-larger if {report.precision} is for speed."
+        )
+        raise ParityError(report)
 
 
 def _has_passed(engine: Path) -> bool:

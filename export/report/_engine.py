@@ -30,9 +30,16 @@ class EngineReport(Report):
     turing: bool = False
     padded: list[PaddedOutput] = field(default_factory=list)
     quantised_share: float | None = None  # of the multiply-adds, as the plan's kernels have it
+    fp16_bytes: int | None = None  # of the same layers' engine, if it had to be built to compare
+
+    @property
+    def is_larger(self) -> bool:
+        return self.fp16_bytes is not None and self.bytes > self.fp16_bytes
 
     @property
     def status(self) -> str:
+        if self.is_larger:
+            return "larger than fp16"
         return self.parity.status if self.parity else "built, not run"
 
     @property
@@ -47,6 +54,7 @@ class EngineReport(Report):
             "Cards": cards if self.tensorrt == "tensorrt-rtx" else "",
             "Right only where": rules,
             "Kernels": self._kernels() if self.precision in ("int8", "fp8") else "",
+            "In fp16": f"{self.fp16_bytes / 2**20:,.2f} MiB" if self.fp16_bytes else "",
         }
         return {
             "Engine": f"{self.path} ({self.bytes / 2**20:,.2f} MiB): {self.status}",

@@ -11,7 +11,7 @@ from ._sections import Section
 from ._types import KeptInFp32, Latency, TensorSpec
 from ._verdict import costs
 
-_NO_PASS = ("failed", "inconclusive")
+_NO_PASS = ("failed", "inconclusive", "larger than fp16")
 
 
 @dataclass(repr=False)

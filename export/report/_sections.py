@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ._types import Comparison, Drawing
 
-TONES = {"passed": "good", "failed": "bad", "slower than fp32": "bad"}
+TONES = {"passed": "good", "failed": "bad", "slower than fp32": "bad", "larger than fp16": "bad"}
 
 
 @dataclass

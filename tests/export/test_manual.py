@@ -110,9 +110,10 @@ def model():
 
 
 @pytest.fixture
-def of_timm():
+def of_timm(request):
     """The model, and the pictures as it gets them."""
-    arguments = {"layers": [1, 1, 0, 0], "channels": [8] * 4, "zero_init_last": False}
+    channels = [8, *[getattr(request, "param", 8)] * 3]
+    arguments = {"layers": [1, 1, 0, 0], "channels": channels, "zero_init_last": False}
     model = randomised(timm.create_model("test_resnet", num_classes=5, **arguments))
     declared = {"input_size": [3, 16, 16], "num_classes": 5, "mean": [0.4] * 3, "std": [0.3] * 3}
     config = {"architecture": "test_resnet", "model_args": arguments, "pretrained_cfg": declared}
@@ -229,6 +230,7 @@ def test_fold_in_python(code, foreign, capsys):
 
 @builds_engines
 @example("quantisation", 0)
+@pytest.mark.parametrize("of_timm", [256], indirect=True)  # a smaller one's engine is refused
 def test_int8(code, of_timm, float_patterns):
     shutil.copy(float_patterns, "other.onnx")
     x = pictures(1400)

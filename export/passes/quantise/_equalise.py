@@ -26,6 +26,7 @@ from ._layers import Layer, has_plain_weights
 
 _COMMUTING = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 _SMOOTH = ("HardSwish", "Gelu", "Mish")
+_FACTORS = ".even"
 
 
 @dataclass
@@ -86,7 +87,7 @@ def multiplied(
     graph, producer = value.graph, value.producer()
     assert graph is not None
     shaped = factors.reshape(-1, *[1] * trailing).astype(np.float32)
-    constant = add_initializer(graph, f"{value.name}.even", shaped)
+    constant = add_initializer(graph, f"{value.name}{_FACTORS}", shaped)
     mul = node_like(value, "Mul", [value, constant])
     mul.name = mul.outputs[0].name = f"{constant.name}.mul"
     mul.metadata_props[MODULE_KEY] = layer_name(producer or uses[0][0])
@@ -97,6 +98,11 @@ def multiplied(
     for reader, index in uses:
         reader.replace_input_with(index, mul.outputs[0])
     return mul.outputs[0]
+
+
+def is_equalising(node: ir.Node) -> bool:
+    """Whether `multiplied` made it."""
+    return op_type(node) == "Mul" and (node.name or "").endswith(f"{_FACTORS}.mul")
 
 
 def store(node: ir.Node, index: int, array: np.ndarray) -> None:

@@ -85,5 +85,6 @@ def build_probed_engine(
         workspace_bytes=record.workspace_bytes,
         tensorrt=record.tensorrt,
         turing=record.turing,
+        allow_larger=True,
     )
     return probed

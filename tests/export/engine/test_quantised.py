@@ -5,18 +5,20 @@ import re
 import numpy as np
 import onnx
 import pytest
+import torch
+from torch import nn
 
 from tests.export.engine.support import builds_engines, only_rtx
 from tests.export.passes.fold.graphs import Graph
 from tests.export.quantised import quantised_graph
-from trainops_export import build_engine, quantize
+from trainops_export import ParityError, build_engine, export, quantize
 
 pytestmark = [builds_engines, pytest.mark.slow]
 
 
 @only_rtx
 def test_each_int8_result_is_finished_and_rounded_in_one_kernel(quantised, tmp_path):
-    report = build_engine(quantised()[0], tmp_path / "m.engine")
+    report = build_engine(quantised()[0], tmp_path / "m.engine", allow_larger=True)
     assert report.precision == "int8" and report.quantised_share == pytest.approx(1, abs=1e-4)
     kernels = b" ".join(re.findall(rb"__myl_([A-Za-z]+)_0x", (tmp_path / "m.engine").read_bytes()))
     assert re.search(rb"MulCastAddRelu\w*Roun", kernels)  # scale, bias, ReLU, and the next Q
@@ -26,7 +28,7 @@ def test_each_int8_result_is_finished_and_rounded_in_one_kernel(quantised, tmp_p
 @only_rtx
 def test_an_fp8_engine_builds(quantised, tmp_path):
     path, made = quantised("fp8")
-    report = build_engine(path, tmp_path / "m.engine")
+    report = build_engine(path, tmp_path / "m.engine", allow_larger=True)
     assert report.precision == "fp8"
     assert report.quantised_share == pytest.approx(made.quantisation.share, abs=1e-4)
 
@@ -39,8 +41,23 @@ def test_the_share_is_that_of_the_plans_kernels_and_not_of_the_files_word(tmp_pa
     file = onnx.load(path)
     next(node for node in file.graph.node if node.op_type == "Conv").input[0] = "x"
     onnx.save(file, path)
-    report = build_engine(path, tmp_path / "m.engine")
+    report = build_engine(path, tmp_path / "m.engine", allow_larger=True)
     assert report.quantised_share == pytest.approx(0.75) and "75.0% of the" in str(report)
+
+
+@only_rtx
+@pytest.mark.parametrize("rest", ["fp16", "fp32"])
+def test_an_engine_that_is_larger_than_the_fp16_one_is_not_written(tmp_path, rest):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 32, 1))
+    x, engine = torch.randn(8, 64, 4, 4), tmp_path / "m.engine"
+    options = {"data": x, "check": False, "engine": engine}
+    half = export(model, x, tmp_path / "m.onnx", precision="fp16", **options).engine.bytes
+    with pytest.raises(ParityError, match=r"larger than fp16(.|\n)*--allow-larger") as failure:
+        export(model, x, tmp_path / "m.onnx", precision="int8", float_precision=rest, **options)
+    report = failure.value.report
+    assert report.engine.fp16_bytes == pytest.approx(half, rel=0.02)
+    assert engine.stat().st_size == half < report.engine.bytes and not report.passed
 
 
 def test_an_int8_engine_is_under_a_third_of_the_size(tmp_path):

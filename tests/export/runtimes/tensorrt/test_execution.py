@@ -81,6 +81,6 @@ def test_an_engine_is_profiled(built):
 def test_a_quantised_engine_passes(quantised, tmp_path, precision):
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("fp8 needs Ada or later")
-    build_engine(quantised(precision)[0], tmp_path / "net.engine")
+    build_engine(quantised(precision)[0], tmp_path / "net.engine", allow_larger=True)
     report = verify(patterns(), tmp_path / "net.engine", pictures(64, seed=1))
     assert report.passed and report.precision == precision, report
