@@ -2,7 +2,7 @@
 
 TRAINOPS_PHOTOS names a folder of ImageNet photographs, each named by its class: 007.jpg.
 TRAINOPS_BENCHMARK_CACHE keeps trained weights, the peers' files and finished rows between runs.
-Delete its `*.rows.json` to measure trainops again.
+Delete its `*.rows.json` to measure trainops again. TRAINOPS_MODELS chooses rows: `DETR,ViT-B`.
 """
 
 import json
@@ -16,13 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 
 import trainops_export
 from benchmarks import int8_others
-from benchmarks.folding import latencies
 from benchmarks.int8_peers import peers
+from benchmarks.int8_speed import ROUNDS, one_thread, speed_ups
 from benchmarks.int8_tasks import CLASSIFIERS, GIVEN, Task, task_of
 from benchmarks.table import Table
 
@@ -32,11 +31,7 @@ LARGE = 100e6  # bytes of a file that only onnxruntime.quantization is compared 
 
 
 def scores(path: Path, images: np.ndarray, as_written: bool = False) -> np.ndarray:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    if as_written:
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = one_thread(path, as_written)
     return np.concatenate([session.run(None, {"x": x[None]})[0] for x in images])
 
 
@@ -71,37 +66,46 @@ def figures(found: np.ndarray, exact: np.ndarray, labels: np.ndarray) -> dict[st
     }
 
 
+def ours(source: Path, path: Path, task: Task, target: str) -> tuple[str, dict[str, Any]]:
+    """The name of the row, and the columns that only trainops has."""
+    quantise = partial(trainops_export.quantize, source, path, task.calibration, target=target)
+    by, start = "trainops", time.process_time()
+    try:
+        found = quantise().quantisation
+    except trainops_export.ParityError:  # which raises again unless it was only slower
+        by, start = "trainops, `--allow-slower`", time.process_time()
+        found = quantise(allow_slower=target == "onnxruntime").quantisation
+    assert found is not None
+    return by, {"INT8 share": 100 * found.share, "Seconds": time.process_time() - start}
+
+
+def engines(name: str, task: Task, folder: Path) -> dict[str, Any]:
+    half, small = folder / "fp16.onnx", folder / "tensorrt.onnx"
+    trainops_export.export(task.model, task.images[:1], half, precision="fp16", check=False)
+    row = {"Model": name, "fp16": trainops_export.build_engine(half, folder / "fp16").bytes / 1e6}
+    report: Any
+    try:
+        report = trainops_export.build_engine(small, folder / "int8")
+    except trainops_export.ParityError as refusal:
+        report = refusal.report
+    own = {"INT8": report.bytes / 1e6, "INT8 share": 100 * report.quantised_share}
+    return row | own | {"Verdict": report.status}
+
+
 def classifier(name: str, cache: Path, folder: Path) -> Rows:
     task, rows = task_of(name), []
     source, files = others(task, cache)
     exact = kept_scores(source, task.images)
     for target in "onnxruntime", "tensorrt":
-        path, start = folder / f"{target}.onnx", time.process_time()
-        quantise = partial(trainops_export.quantize, source, path, task.calibration, check=False)
-        try:
-            found, by = quantise(target=target).quantisation, "trainops"
-        except trainops_export.ParityError:  # which raises again unless it was only slower
-            start = time.process_time()
-            found = quantise(target=target, allow_slower=True).quantisation
-            by = "trainops, `--allow-slower`"
-        assert found is not None
-        own = {"INT8 share": 100 * found.share, "Seconds": time.process_time() - start}
+        by, own = ours(source, path := folder / f"{target}.onnx", task, target)
         paths = {by: path} | {n: file for (t, n), file in files.items() if t == target}
-        times = latencies([source, *paths.values()]) if target == "onnxruntime" else None
-        for index, (tool, file) in enumerate(paths.items(), 1):
+        timed = list(paths.values()) if target == "onnxruntime" else []
+        speeds = dict(zip(paths, speed_ups(source, timed, {"x": task.images[:1]}), strict=False))
+        for tool, file in paths.items():
             row: dict[str, Any] = {"Model": name, "Target": target, "By": tool}
             row |= figures(kept_scores(file, task.images), exact, task.labels)
-            row["Speed-up"] = times[0] / times[index] if times else None
-            rows.append(row | (own if tool == by else {}))
-    trainops_export.export(
-        task.model, task.images[:1], folder / "fp16.onnx", precision="fp16", check=False
-    )
-    half, small = (
-        trainops_export.build_engine(folder / f"{stem}.onnx", folder / f"{stem}.engine")
-        for stem in ("fp16", "tensorrt")
-    )
-    engine = {"Model": name, "fp16": half.bytes / 1e6, "INT8": small.bytes / 1e6}
-    return [rows, [engine | {"INT8 share": 100 * (small.quantised_share or 0)}], []]
+            rows.append(row | {"Speed-up": speeds.get(tool)} | (own if tool == by else {}))
+    return [rows, [engines(name, task, folder)], []]
 
 
 def rows_of(name: str, measure: Callable[[Path], Rows], cache: Path) -> Rows:
@@ -114,10 +118,12 @@ def rows_of(name: str, measure: Callable[[Path], Rows], cache: Path) -> Rows:
 
 def jobs(cache: Path) -> dict[str, Callable[[Path], Rows]]:
     def other(name: str, folder: Path) -> Rows:
-        return [[], [], [int8_others.measure(name, folder)]]
+        return [[], [], int8_others.measure(name, folder)]
 
     found = {name: partial(classifier, name, cache) for name in CLASSIFIERS}
-    return {**found, **{name: partial(other, name) for name in int8_others.NAMES}}
+    found |= {name: partial(other, name) for name in int8_others.NAMES}
+    chosen = os.environ.get("TRAINOPS_MODELS")
+    return {name: found[name] for name in (chosen.split(",") if chosen else found)}
 
 
 def run() -> list[Table]:
@@ -130,18 +136,22 @@ def run() -> list[Table]:
         "judge. The points lost against fp32 have their standard error; agreement and the logits' "
         "relative error are steadier. All settings are the defaults, with weights for each channel "
         "and NNCF's mode for transformers. ModelOpt and NNCF were not run on ViT-B. Files for "
-        "TensorRT are rounded as written and multiplied as floats. The speed-up over fp32 is the "
-        "median at batch 1 on one thread of ONNX Runtime, on a CPU "
-        f"{'with' if HAS_VNNI else '**without**'} VNNI. The share is of the multiply-adds, and the "
-        "seconds are the processor's, without parity. No constant of trainops was fitted to these "
-        "networks.",
+        "TensorRT are rounded as written and multiplied as floats. "
+        + "So are the peers', which spares them the overflow of this CPU. "
+        * (not HAS_VNNI)
+        + "The speed-up over fp32 is at batch 1 on one thread of ONNX Runtime, on a CPU "
+        f"{'with' if HAS_VNNI else '**without**'} VNNI: the median of {ROUNDS} turns, with its "
+        "quartiles. The share is of the multiply-adds. The seconds are the processor's, with "
+        f"parity. The run could use {len(os.sched_getaffinity(0))} of the machine's cores, so with "
+        "more the wait is at most that long.",
     )
-    engines = Table(
+    sizes = Table(
         "INT8: engines, in MB",
         "Built by TensorRT-RTX from the files above, and not run. The share is that of the "
-        "multiply-adds whose kernel in the plan takes int8.",
+        "multiply-adds whose kernel in the plan takes int8. One that is larger than fp16 is "
+        "written only with `--allow-larger`.",
     )
-    tables = [accuracy, engines, Table("INT8: other tasks", int8_others.METHOD)]
+    tables = [accuracy, sizes, Table("INT8: other tasks", int8_others.METHOD)]
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(os.environ.get("TRAINOPS_BENCHMARK_CACHE", scratch))
         cache.mkdir(parents=True, exist_ok=True)

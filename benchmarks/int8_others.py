@@ -3,15 +3,17 @@
 import itertools
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from PIL import Image
 
 import trainops_export
 from benchmarks import shapes
+from benchmarks.int8_peers import dynamic
+from benchmarks.int8_speed import one_thread, speed_ups
 from benchmarks.int8_tasks import GIVEN, photographs
 from benchmarks.pipelines import JUDGED, answer_in, figure, session_of, trained
 
@@ -24,26 +26,32 @@ METHOD = (
     f"[`zoo`](#zoo). Their figure is mAP or mIoU on {JUDGED - GIVEN} other photographs, with the "
     f"fp32 file's answers as labels, and its standard error is from {_GROUPS} groups of them. "
     "DistilBERT is the one for SST-2, and its figure is agreement on sentences that are put "
-    "together from a few phrases. The speed-up is the one in the report."
+    "together from a few phrases. The speed-up is timed as above."
 )
 
 
-def measure(name: str, folder: Path) -> dict[str, Any]:
-    report, seconds, answers, own = (_text if name == "DistilBERT" else _pictures)(name, folder)
-    assert report.quantisation and report.latency and report.latency.fp32_ms and report.bytes
-    groups = [figure(answers[i::_GROUPS], own[i::_GROUPS]) for i in range(_GROUPS)]
-    error = np.std(groups, ddof=1) / math.sqrt(_GROUPS)
-    return {
-        "Model": name,
-        "Figure": f"{figure(answers, own):.1f} ± {error:.1f}",
-        "INT8 share": 100 * report.quantisation.share,
-        "Speed-up": report.latency.fp32_ms / report.latency.ms,
-        "MB": report.bytes / 1e6,
-        "Seconds": seconds,
-    }
+Answers = Callable[[Path], list[Any]]  # of a file, on the samples that judge
+Result = tuple[trainops_export.ExportReport, float, Answers, dict[str, np.ndarray]]
 
 
-Result = tuple[trainops_export.ExportReport, float, list[Any], list[Any]]
+def measure(name: str, folder: Path) -> list[dict[str, Any]]:
+    report, seconds, answers_of, feeds = (_text if name == "DistilBERT" else _pictures)(
+        name, folder
+    )
+    source, files = folder / "fp32.onnx", {"trainops": folder / "int8.onnx"}
+    if name == "DistilBERT":
+        files["onnxruntime.quantization, dynamic"] = dynamic(source, folder / "peer.onnx")
+    own, rows = answers_of(source), list[dict[str, Any]]()
+    speeds = speed_ups(source, list(files.values()), feeds)
+    for (tool, file), speed in zip(files.items(), speeds, strict=True):
+        answers = answers_of(file)
+        groups = [figure(answers[i::_GROUPS], own[i::_GROUPS]) for i in range(_GROUPS)]
+        error = np.std(groups, ddof=1) / math.sqrt(_GROUPS)
+        row = {"Model": name, "By": tool, "Figure": f"{figure(answers, own):.1f} ± {error:.1f}"}
+        rows.append(row | {"Speed-up": speed, "MB": file.stat().st_size / 1e6})
+    assert report.quantisation
+    rows[0] |= {"INT8 share": 100 * report.quantisation.share, "Seconds": seconds}
+    return rows
 
 
 def _both(model: Any, folder: Path, **options: Any) -> tuple[trainops_export.ExportReport, float]:
@@ -66,11 +74,12 @@ def _pictures(name: str, folder: Path) -> Result:
         picture.save(data / f"{index}.png")
     options = {"example_inputs": None, "preprocess": True, "data": data} | entry.options
     report, seconds = _both(entry.model, folder, **options)
-    answers, own = (
-        [answer_in(run(np.asarray(picture)[None])) for picture in pictures[GIVEN:]]
-        for run in (session_of(folder / f"{stem}.onnx") for stem in ("int8", "fp32"))
-    )
-    return report, seconds, answers, own
+    judged = [np.asarray(picture)[None] for picture in pictures[GIVEN:]]
+
+    def answers_of(path: Path) -> list[Any]:
+        return list(map(answer_in, map(session_of(path), judged)))
+
+    return report, seconds, answers_of, {report.inputs[0].name: judged[0]}
 
 
 def _text(name: str, folder: Path) -> Result:
@@ -92,15 +101,9 @@ def _text(name: str, folder: Path) -> Result:
     example = {key: torch.tensor(column[:2]) for key, column in columns.items()}
     model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
     report, seconds = _both(model, folder, example_inputs=example, data=data)
-    answers, own = (
-        list(
-            torch.tensor(session.run(None, {k: x[GIVEN:] for k, x in columns.items()})[0].argmax(1))
-        )
-        for session in (
-            onnxruntime.InferenceSession(
-                folder / f"{stem}.onnx", providers=["CPUExecutionProvider"]
-            )
-            for stem in ("int8", "fp32")
-        )
-    )
-    return report, seconds, answers, own
+
+    def answers_of(path: Path) -> list[Any]:
+        logits = one_thread(path).run(None, {key: x[GIVEN:] for key, x in columns.items()})[0]
+        return list(torch.tensor(logits.argmax(1)))
+
+    return report, seconds, answers_of, {key: x[:1] for key, x in columns.items()}

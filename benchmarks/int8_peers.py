@@ -3,6 +3,7 @@
 import importlib.util
 import multiprocessing
 import os
+import shutil
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -33,6 +34,14 @@ def by_onnxruntime(source: Path, result: Path, samples: np.ndarray, symmetric: b
     )
 
 
+def dynamic(source: Path, result: Path) -> Path:
+    """As ONNX Runtime advises for transformers."""
+    from onnxruntime import quantization as q
+
+    q.quantize_dynamic(source, result)
+    return result
+
+
 def _apart(quantise: Quantise, source: Path, result: Path, samples: np.ndarray) -> None:
     """In a process of its own, as ModelOpt patches ONNX Runtime's quantiser."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -54,7 +63,7 @@ def _modelopt(source: Path, result: Path, samples: np.ndarray) -> None:
     from modelopt.onnx.quantization import quantize
 
     quantize(
-        str(source),
+        str(shutil.copy(source, result.with_suffix(".source.onnx"))),  # it rewrites its input
         calibration_data=samples,
         calibration_shapes=f"x:{'x'.join(map(str, (1, *samples.shape[1:])))}",
         calibration_eps=["cpu"],
