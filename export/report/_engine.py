@@ -10,6 +10,8 @@ from ._types import Condition, PaddedOutput, TensorSpec
 
 @dataclass(repr=False)
 class EngineReport(Report):
+    """What `build_engine` returns, and stores beside the engine."""
+
     path: str
     bytes: int
     sha256: str

@@ -16,6 +16,12 @@ _NO_PASS = ("failed", "inconclusive", "larger than fp16")
 
 @dataclass(repr=False)
 class ExportReport(Report):
+    """What `export` returns.
+
+    Every report holds its `command` and the libraries' `versions`. Print it, or call `to_text`,
+    `to_dict`, `to_json`, `to_html` or `save(path)`.
+    """
+
     path: str
     precision: str
     inputs: list[TensorSpec]

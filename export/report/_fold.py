@@ -12,6 +12,8 @@ from ._verdict import costs
 
 @dataclass
 class BatchNormFate:
+    """Whether one batch norm was folded, and into what or why not."""
+
     name: str
     kind: Literal["batch norm", "scale and shift"]  # the second: a chain of Mul and Add
     action: Literal["folded", "kept", "plugin"]
@@ -22,6 +24,8 @@ class BatchNormFate:
 
 @dataclass
 class MergedBranches:
+    """Parallel convs that became one, as in RepVGG."""
+
     into: str
     branches: list[str]
     copied_bytes: int = 0
@@ -29,6 +33,8 @@ class MergedBranches:
 
 @dataclass(repr=False)
 class FoldReport(Report):
+    """What `fold` returns."""
+
     path: str
     batch_norms: list[BatchNormFate]
     merges: list[MergedBranches]

@@ -13,6 +13,8 @@ Status = Literal["passed", "failed", "inconclusive", "not run", "built, not run"
 
 @dataclass(repr=False)
 class ParityReport(Report):
+    """What `verify` returns. `passed` is true only if `status` is "passed"."""
+
     artifact: str
     backend: str
     status: Status

@@ -24,6 +24,8 @@ class Timing:
 
 @dataclass
 class LayerTime:
+    """One layer's time, and its share of all layers'."""
+
     name: str
     op: str
     ms: float
@@ -32,6 +34,8 @@ class LayerTime:
 
 @dataclass
 class ArtifactProfile:
+    """The timings of one file or engine."""
+
     artifact: str
     backend: str
     device: str
@@ -42,6 +46,8 @@ class ArtifactProfile:
 
 @dataclass(repr=False)
 class ProfileReport(Report):
+    """What `profile` returns."""
+
     artifacts: list[ArtifactProfile]
     notes: list[str] = field(default_factory=list)
 

@@ -14,11 +14,17 @@ _SHOWN = 10
 
 @dataclass
 class QuantisedLayer:
+    """A layer that could be quantised. If it has a `reason`, it stayed in floats.
+
+    `share` is that of all multiply-adds. `harm` is the noise over signal in the outputs if this
+    layer alone is quantised, to first order.
+    """
+
     name: str
     op: str
-    share: float  # of all multiply-adds
-    harm: float | None  # noise over signal
-    reason: str = ""  # why it is not quantised
+    share: float
+    harm: float | None
+    reason: str = ""
 
 
 @dataclass
@@ -38,12 +44,17 @@ class Budget:
 
 @dataclass
 class Quantisation:
+    """What was quantised. `layers` has the most harmful first.
+
+    `harm_is_measured` is false only in the reports of earlier releases.
+    """
+
     precision: str
     target: str
     float_precision: str
     calibration_samples: int
     equalised: int  # activations
-    layers: list[QuantisedLayer]  # the most harmful first
+    layers: list[QuantisedLayer]
     budget: Budget | None = None
     harm_is_measured: bool = False  # at the model's output, and not estimated at the layer's
     tuned_blocks: int = 0
@@ -98,6 +109,8 @@ class Quantisation:
 
 @dataclass(repr=False)
 class QuantizeReport(Report):
+    """What `quantize` returns."""
+
     path: str
     folding: FoldReport
     quantisation: Quantisation | None = None  # none for a file that had Q/DQ nodes already

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 @dataclass
 class TensorSpec:
+    """An input or output. A name in `shape` stands for a dynamic axis."""
+
     name: str
     dtype: str
-    shape: list[int | str]  # a name stands for a dynamic axis
+    shape: list[int | str]
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -59,8 +61,10 @@ class Accuracy:
 
 @dataclass
 class TaskScore:
+    """One figure of the task. `model` is None where the model's own answers are the labels."""
+
     name: str
-    model: float | None  # None where the model's own answers are the labels
+    model: float | None
     artifact: float
     is_percent: bool = True
 
@@ -94,6 +98,8 @@ class PaddedOutput:
 
 @dataclass
 class KeptInFp32:
+    """A node that stays in fp32 in a file of lower precision."""
+
     name: str
     op: str
     reason: str

@@ -36,12 +36,15 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, _replicas.Replicable):
     five arguments and the state dict are those of `nn.BatchNorm2d`.
 
     Args:
+        momentum: The weight of the new batch. None gives a cumulative average.
         sync: False keeps the statistics local.
         process_group: The ranks to synchronise. None is the default group, if it has several.
-        activation: "relu", "relu6", "leaky_relu" (with `negative_slope`), "silu", "hardswish",
-            "gelu", "gelu_tanh", "elu", "mish" or None.
-        fix_gamma: Holds the scale at 1, with no gradient.
-        use_global_stats: Normalises with the running statistics in training too.
+            A group that you pass is always used.
+        activation: "relu", "relu6", "leaky_relu" (with a `negative_slope` of 0 or more), "silu",
+            "hardswish", "gelu", "gelu_tanh", "elu", "mish" or None.
+        fix_gamma: Holds the scale at 1, with no gradient, also after loading a state dict.
+        use_global_stats: Normalises with the running statistics in training too, with no exchange
+            and no update.
         bias: False leaves out the shift.
     """
 
@@ -140,7 +143,7 @@ class SyncBN(nn.SyncBatchNorm, HasGroup, _replicas.Replicable):
         return super().convert_sync_batchnorm(module, process_group)
 
     def reset_parameters(self) -> None:
-        """torch 2.11's own expects a bias."""
+        # torch 2.11's own expects a bias.
         self.reset_running_stats()
         for parameter, value in (self.weight, 1), (self.bias, 0):
             if parameter is not None:

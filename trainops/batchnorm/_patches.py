@@ -1,4 +1,4 @@
-"""Every change that trainops makes to torch. docs/syncbn.md lists them, and none is made at import.
+"""Every change that trainops makes to torch, none at import. docs/design/syncbn.md lists them.
 
 Other libraries take SyncBN for torch's SyncBatchNorm. Most of these mend where it is not.
 """

@@ -45,6 +45,7 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
     Keep it out of DistributedDataParallel. Every rank must call `forward`, `topk` and `gather`.
 
     Args:
+        bias: adds a bias, to a head without a margin.
         margin: `ArcFace`, `CosFace`, `CombinedMargin`, `AdaFace`, `InsightFaceMargin` or
             `CustomMargin`; None for a linear layer.
         interclass_filtering_threshold: in the loss, a class that is not the sample's label and
@@ -60,7 +61,9 @@ class ShardedClassifier(nn.Module, _groups.HasGroup, HoldsClasses):
             them in backward.
         max_batch_size: pads every rank's batch to this size. The ranks then need not exchange
             their sizes, which is the host's one wait in a step.
-        init: fills a block of the weight's rows in place, as `nn.init.normal_` does.
+        init: fills a block of the weight's rows in place, as `nn.init.normal_` does. It must not
+            depend on their number. The default is `nn.Linear`'s.
+        ignore_index, label_smoothing, z_loss, process_group: as in `sharded_cross_entropy`.
         weight: a parameter of yours with a row for each of this rank's classes, to use as it is.
     """
 

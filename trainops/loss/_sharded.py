@@ -53,10 +53,12 @@ def sharded_cross_entropy(
             (..., this rank's classes) or (..., num_classes).
         target_weight: with it, both are (..., k): k weighted labels a row.
         num_classes: the classes of all ranks together. A DTensor knows them.
-        class_start: this rank's first class, if the split is not that of `class_range`.
+        class_start: this rank's first class, if the split is not that of `class_range`. Shards may
+            be uneven or empty.
         weight: (num_classes,), the same on every rank.
         z_loss: adds z_loss * logsumexp(row) ** 2 to each row's loss, times its label's weight.
-        inplace_backward: writes the gradient over the logits, which are lost.
+        inplace_backward: writes the gradient over the logits, which are lost. If another op needs
+            them in backward, autograd raises. It has no effect under `torch.compile`.
 
     The loss is float32, or float64 for float64 logits. Where every label is ignored, the mean
     and its gradient are 0.

@@ -36,11 +36,18 @@ class CaptureError(RuntimeError):
 
 @dataclass
 class CaptureStats:
-    graphs: int = 0  # recordings that can be replayed now
+    """The `.stats` of a captured step or module.
+
+    `graphs` counts the recordings that can be replayed now, and `captures` all that were made.
+    `replays` counts the calls in which something was replayed. `reasons` tells why the
+    `eager_steps` were not.
+    """
+
+    graphs: int = 0
     captures: int = 0
-    replays: int = 0  # calls in which something was replayed
+    replays: int = 0
     eager_steps: int = 0
-    reasons: dict[str, int] = field(default_factory=Counter)  # of the eager steps
+    reasons: dict[str, int] = field(default_factory=Counter)
 
 
 class Capture:

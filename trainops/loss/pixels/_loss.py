@@ -30,12 +30,14 @@ def pixel_cross_entropy(
     then divides by, so training equals that of one process with all the pictures.
 
     Args:
-        logits: (N, classes, ...) with one to three sides of any size.
-        target: (N, ...) class indices, of any integer type.
+        logits: (N, classes, ...) with one to three sides of any size. -inf rules a class out.
+        target: (N, ...) class indices, of any integer type. One out of range is an error on every
+            rank.
         weight: (classes,), the same on every rank.
         align_corners: as in `F.interpolate`.
         hardest: only the pixels with the greatest losses count. An int is their number on all
-            ranks together, and a float their share of the labelled pixels.
+            ranks together, and a float their share of the labelled pixels. Pixels that tie for
+            the last places share them equally.
         confusion: int64 (classes, classes). Each labelled pixel of this rank adds 1 at
             [label, prediction].
 
