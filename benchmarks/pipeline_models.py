@@ -91,7 +91,7 @@ def detr(folder: Path, pretrained: bool = True) -> Entry:
         model = trainops_export.load_model(f"hf:{name}")
     else:
         processor = transformers.DetrImageProcessor()
-        backbone = transformers.ResNetConfig(out_features=["stage4"])
+        backbone = transformers.AutoConfig.for_model("resnet", out_features=["stage4"])
         untrained: Any = {"backbone": None, "use_timm_backbone": False, "num_labels": 91}
         config = transformers.DetrConfig(backbone_config=backbone, **untrained)
         model = transformers.DetrForObjectDetection(config)

@@ -25,7 +25,7 @@ _MODULES = {
 }
 _HEAD = """# API reference
 
-`make docs` writes this page from the docstrings. For the command line, run `trainops COMMAND --help`.
+`make docs` writes this page from the docstrings. For a command, run `trainops COMMAND --help`.
 """
 
 
