@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import multiprocessing
 import random
 import sys
 import tempfile
@@ -131,6 +132,7 @@ def ultralytics(variant: str) -> None:
 
     from trainops.trainers.ultralytics import attach
 
+    multiprocessing.set_start_method("fork", force=True)  # the loader's, as in a user's script
     model, clock = YOLO("yolo11n.yaml"), Clock(WARM_UP, 16)  # its loader runs ahead
     if "eager" not in variant:
         attach(model, skip=[] if variant == "trainops" else [nn.BatchNorm2d])

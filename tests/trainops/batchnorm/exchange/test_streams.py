@@ -146,6 +146,7 @@ def _two_streams(is_ordered):
     (own, other), (first, second) = open_ranks(2)
     row, third = _row(), torch.cuda.Stream()
     native_op("share")(row, open_ranks(1)[0][0], True)  # loads the kernel
+    torch.cuda._sleep(1)  # and this one, whose loading would wait for the first exchange
     rows, found = [row, 2 * row], []
     for stream in first, second, third:  # so that no later allocation waits for the GPU
         with torch.cuda.stream(stream):
