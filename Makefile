@@ -6,6 +6,8 @@ SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns
 	--launch-timeout 0 --report-api-errors no --error-exitcode 1
 
 PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 20
+# The tests start many processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest pytest quick lint test-gpu sanitize test-engines docs benchmark
 

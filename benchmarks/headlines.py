@@ -29,9 +29,16 @@ def _steps(results: dict[str, Result]) -> str:
     )
 
 
+def _on_the_gpu(results: dict[str, Result]) -> str:
+    title, rows = "The GPU's own time in those captured steps, ms", results["models"].tables[0].rows
+    columns = {"trainops": "GPU time", "`BatchNorm2d`": "BatchNorm2d's GPU time"}
+    return _grid([{title: r["step"], **{n: r[own] for n, own in columns.items()}} for r in rows])
+
+
 def _estimate(results: dict[str, Result]) -> str:
-    row: Any = results["scale"].tables[1].rows[0]
+    row: Any = results["scale"].tables[0].rows[0]
     return (
+        "A step that takes longer than that is bound by the host. A dash was not measured. "
         "`BatchNorm2d` does not synchronise. All these figures are from one GPU. On "
         f"{row['GPUs']}, the exchanges are [estimated](docs/benchmarks.md#scale) to add "
         f"{row['peer memory']:.1f} ms to ResNet-50's step through peer memory, or "
@@ -54,5 +61,5 @@ def _losses(results: dict[str, Result]) -> str:
 
 def with_headlines(readme: str, results: dict[str, Result]) -> str:
     before, after = readme[: readme.index(_START)], readme[readme.index(_END) :]
-    parts = (part(results) for part in (_steps, _estimate, _losses))
+    parts = (part(results) for part in (_steps, _on_the_gpu, _estimate, _losses))
     return "\n\n".join([before + _START, *parts, after])

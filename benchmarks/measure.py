@@ -17,7 +17,7 @@ def nccl_group() -> dist.ProcessGroup:
     """torchrun's ranks, or else a group of one. Passing it explicitly issues every collective."""
     if not dist.is_initialized():
         if not torch.cuda.is_available():
-            raise SystemExit("This benchmark needs a CUDA GPU. Only `folding` runs without one.")
+            raise SystemExit("This benchmark needs a CUDA GPU.")
         os.environ["TRAINOPS_REQUIRE_CUDA"] = "1"
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)

@@ -24,6 +24,7 @@ NAMES = (
     "fold_layers",
     "batchnorm",
     "convergence",
+    "exchange",
     "scale",
     "loss",
     "pixels",
@@ -44,7 +45,8 @@ _INTRODUCTION = """# Benchmarks
 renews one part. `--jobs N` prepares rows side by side, and still times one at a time. The top of
 each file in `benchmarks/` names the packages and data that it needs. Liger, Cut CE and quack are
 timed if they are installed. Each part names its machine, and its version of trainops if that is
-after 0.1.0. Peers ran on the same machine in the same run, so compare ratios.
+after 0.1.0. Peers ran on the same machine in the same run, so compare ratios. A dash is a figure
+that was not measured.
 
 **With one rank, these figures hold no exchange between GPUs.** [`scale`](#scale) estimates that
 cost. To measure it, run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.

@@ -230,7 +230,7 @@ def test_fold_in_python(code, foreign, capsys):
 
 @builds_engines
 @example("quantisation", 0)
-@pytest.mark.parametrize("of_timm", [256], indirect=True)  # a smaller one's engine is refused
+@pytest.mark.parametrize("of_timm", [384], indirect=True)  # a smaller one's engine is refused
 def test_int8(code, of_timm, float_patterns):
     shutil.copy(float_patterns, "other.onnx")
     x = pictures(1400)
