@@ -86,8 +86,10 @@ def test_doctor_builds_the_extension_without_a_gpu(home, monkeypatch):
     shutil.copy(_extension.build("cross_entropy"), home / "cache")
     if int(torch.version.cuda.split(".")[0]) >= 13:
         settings["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # these kernels never run
-    (compiler := home / "g++").write_text('#!/bin/sh\nexec g++ "$@" -O0')
-    compiler.chmod(0o755)
+    (compiler := home / "unoptimised-g++").write_text('#!/bin/sh\nexec g++ "$@" -O0')
+    (stray := home / "ninja").write_text("#!/bin/sh\nexit 1")  # in the working folder
+    for program in compiler, stray:
+        program.chmod(0o755)
     settings["CXX"] = str(compiler)
     output = run(home / "env/bin/trainops", "doctor", "--build", cwd=home, **settings)
     states = dict(line.strip().split("  ", 1) for line in output.splitlines())

@@ -10,7 +10,8 @@ def compile_library(sources: Path, folder: Path) -> None:
     from torch.utils import cpp_extension
 
     # A virtual environment that was not activated has ninja, but not on the PATH.
-    os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", "")])
+    # An empty entry would stand for the working folder, and run programs from there.
+    os.environ["PATH"] = os.pathsep.join(filter(None, [ninja.BIN_DIR, os.environ.get("PATH")]))
     # NVIDIA's wheels lack the unversioned name that the linker looks for.
     runtime = next(Path(os.environ["CUDA_HOME"]).glob("lib*/libcudart.so.*"), None)
     if runtime:

@@ -18,7 +18,8 @@ def make_backbone():
     return nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU())
 
 
-def _memory_over_2000_steps(device):
+def _memory_over_many_steps(device):
+    last, rows = (2600, 64) if device == "cuda" else (1100, 300)  # gloo is slow
     group = dist.group.WORLD
     backbone = trainops.convert_sync_batchnorm(make_backbone().to(device), group, fuse=True)
     head = trainops.ShardedClassifier(8, 5, process_group=group).to(device)
@@ -26,24 +27,24 @@ def _memory_over_2000_steps(device):
     readings = []
     gc.disable()  # tensors must not wait for the collector either
     try:
-        for step in range(2601):
-            x = torch.randn(64 + step % 50, 6, device=device)
+        for step in range(last + 1):
+            x = torch.randn(rows + step % 50, 6, device=device)
             optimizer.zero_grad()
             head(backbone(x), x[:, :5].argmax(1)).backward()
             optimizer.step()
-            if step in (600, 2600):  # by then, torch's record of past collectives is full
+            if step in (600, last):  # by then, torch's record of past collectives is full
                 on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
                 readings.append((psutil.Process().memory_info().rss, on_gpu))
     finally:
         gc.enable()
-    assert backbone[1].num_batches_tracked == 2601
+    assert backbone[1].num_batches_tracked == last + 1
     return readings
 
 
 @pytest.mark.slow
 def test_memory_stays_flat(ranks_on_device, device):
     # Two ranks: in a group of one, NCCL 2.28 itself leaks some bytes with each collective.
-    for early, late in ranks_on_device(2).run(_memory_over_2000_steps, device):
+    for early, late in ranks_on_device(2).run(_memory_over_many_steps, device):
         assert late[0] - early[0] < 2 << 20  # one leaked activation a step would be 5 MB
         assert late[1] == early[1]
 
