@@ -108,6 +108,7 @@ class Quantiser:
         self._types = {n: twins[n].outputs[0].dtype for n in self.reasons if n in twins}
         self._grids: dict[tuple[ir.Value, ...], Grid] = {}
         self._weights: dict[ir.Node, tuple[Grid | None, RoundedWeight]] = {}
+        self._inside_blocks: set[str | None] = set()
 
     @property
     def layers(self) -> list[ir.Node]:
@@ -144,6 +145,11 @@ class Quantiser:
         for node, weight in tuned.weights.items():
             self._weights[node] = tuned.grids.get(required_input(node)), weight
 
+    def join(self, block: Sequence[ir.Node]) -> None:
+        """Tuned layers make up for each other's errors, so parity must judge them together."""
+        read = {value for node in block for value in node.inputs}
+        self._inside_blocks |= {v.name for node in block for v in node.outputs if v in read}
+
     def build(self, layers: Collection[ir.Node]) -> tuple[ir.Model, dict[ir.Node, ir.Node]]:
         """Also returns, for each node of the float graph, the one that stands for it."""
         result, rounding = self._base.clone(), self.rounding(layers)
@@ -178,6 +184,7 @@ class Quantiser:
             for value in stretch.values
             if value not in stretch.after_smooth
         }
+        marks = [mark for mark in marks if mark.value not in self._inside_blocks]
         return [replace(mark, scale=factors.get(mark.value, ())) for mark in marks]
 
     def _calibrate(self, samples: Samples) -> None:

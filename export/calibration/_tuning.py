@@ -64,7 +64,9 @@ def tune(quantiser: Quantiser, layers: list[ir.Node], samples: Samples, harm: Ha
                 }
             if index in chosen:
                 tuner = _Tuner(block, graph, rounding, quantiser.scheme, harm, weights)
-                improved += tuner.run(batches, _STEPS[graph.device.type])
+                if tuner.run(batches, _STEPS[graph.device.type]):
+                    improved += 1
+                    quantiser.join(block.nodes)
                 done((chosen.index(index) + 1) / len(chosen))
     quantiser.adopt(rounding)
     return improved

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.export.passes.fold.graphs import Graph
+from trainops_export import quantize
 from trainops_export.calibration._harm import Harm
 from trainops_export.calibration._quantiser import Quantiser
 from trainops_export.calibration._tuning import tune
@@ -44,3 +45,17 @@ def test_tuning_lowers_the_error_on_other_samples(tmp_path, monkeypatch, place):
     for weight in quantiser.rounding(quantiser.layers).weights.values():
         ordered = np.sort(weight.codes.reshape(8, -1).astype(int))
         assert max(ordered[:, -2:].sum(1).max(), -ordered[:, :2].sum(1).min()) <= 128
+
+
+@pytest.mark.slow
+def test_parity_judges_a_tuned_block_as_a_whole(tmp_path):
+    """By itself, a layer that makes up for the one before it would seem wrong."""
+    g, random = Graph("n", 8, 4, 4), np.random.default_rng(0)
+    first = np.tile(np.eye(8), (4, 1))[..., None, None] * random.uniform(1, 3, (32, 1, 1, 1))
+    y = g.op("Conv", g.op("Sigmoid", g.op("Conv", "x", first)), random.normal(size=(8, 32, 1, 1)))
+    onnx.save(g.model(y), source := tmp_path / "m.onnx")
+    x = random.normal(size=(96, 8, 4, 4)) * random.choice([1, 60], (96, 8, 4, 4), p=[0.9, 0.1])
+    options = {"target": "onnxruntime", "allow_slower": True}
+    report = quantize(source, tmp_path / "int8.onnx", x.astype("f"), **options)
+    assert report.passed and report.quantisation.tuned_blocks == 1
+    assert [layer.name for layer in report.parity.layers] == ["Conv2"]
