@@ -8,6 +8,7 @@ import argparse
 import codecs
 import collections
 import datetime
+import enum
 import functools
 import pathlib
 import pickle
@@ -48,6 +49,13 @@ def _numpy_dtype(*arguments: Any) -> np.dtype[Any]:
     return dtype
 
 
+def _enum_member(owner: Any, name: Any, *others: Any) -> enum.Enum:
+    """Early releases of Python 3.11 pickle a member as a call of `getattr`."""
+    if others or not isinstance(owner, enum.EnumType) or name not in owner.__members__:
+        raise UntrustedError("builtins.getattr")
+    return owner.__members__[name]
+
+
 @functools.cache
 def _allowed() -> dict[str, Any]:
     allowed: dict[str, Any] = {f"{each.__module__}.{each.__qualname__}": each for each in _VALUES}
@@ -79,6 +87,8 @@ class Unpickler(_PythonUnpickler):
         path = f"{module}.{name}"
         known = private.names_in_dcp_index() if module.startswith(_INDEX_RECORDS) else _allowed()
         if path not in known and path not in (known := _allowed_by_user()):
+            if path == "builtins.getattr":
+                return _enum_member
             raise UntrustedError(path)
         return known[path]
 

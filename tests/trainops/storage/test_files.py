@@ -1,6 +1,7 @@
 import argparse
 import collections
 import datetime
+import http
 import io
 import os
 import pathlib
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from trainops import DamagedCheckpointError
+from trainops.storage import _pickles
 from trainops.storage._files import read_file
 from trainops.storage._pickles import UntrustedError
 
@@ -102,3 +104,24 @@ def test_a_zeroed_page_is_damage(tmp_path):
         file.write_bytes(damaged)
         with pytest.raises(DamagedCheckpointError, match="cut short or damaged"):
             read_file(file)
+
+
+class Attribute:
+    def __init__(self, *arguments):
+        self.arguments = arguments
+
+    def __reduce__(self):
+        return getattr, self.arguments
+
+
+def test_getattr_gives_the_members_of_an_allowed_enum_and_nothing_else():
+    def read(*arguments):
+        return _pickles.load(io.BytesIO(pickle.dumps(Attribute(*arguments))))
+
+    with torch.serialization.safe_globals([http.HTTPStatus]):
+        assert read(http.HTTPStatus, "OK") is http.HTTPStatus.OK
+        for arguments in (http.HTTPStatus, "__new__"), (dict, "__subclasses__"), ([], "pop", 0):
+            with pytest.raises(UntrustedError, match="getattr"):
+                read(*arguments)
+    with pytest.raises(UntrustedError, match="HTTPStatus"):
+        read(http.HTTPStatus, "OK")
