@@ -50,6 +50,14 @@ def wall_times(steps: Mapping[str, Step], rounds: int = 7, repeats: int = 5) -> 
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def replayed(step: Step, repeats: int = 1) -> Step:
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(repeats):
+            step()
+    return graph.replay
+
+
 def gpu_times(step: Step, repeats: int = 10) -> dict[str, tuple[float, float]]:
     """(seconds, launches) a step for each kernel and copy on the GPU, by name.
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.measure import Step, extra_bytes, nccl_group, wall_times
+from benchmarks.measure import Step, extra_bytes, nccl_group, replayed, wall_times
 from benchmarks.table import Table
 from trainops import pixel_cross_entropy
 
@@ -56,12 +56,6 @@ def steps(shape: tuple[int, ...], factor: int) -> dict[str, Step]:
     }
 
 
-def _replayed(step: Step) -> Step:
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    return graph.replay
-
-
 def run() -> list[Table]:
     nccl_group()
     on_gpu = Table(
@@ -77,7 +71,7 @@ def run() -> list[Table]:
         contenders = steps(shape, factor)
         name = {"Logits, factor": f"{' x '.join(map(str, shape))}, {factor}"}
         for table in with_host, on_gpu:
-            timed = {n: _replayed(s) if table is on_gpu else s for n, s in contenders.items()}
+            timed = {n: replayed(s) if table is on_gpu else s for n, s in contenders.items()}
             micros = {n: 1e6 * t for n, t in wall_times(timed, rounds=5, repeats=10).items()}
             ratios = {
                 f"{n} / trainops": micros[n] / micros["trainops"] for n in ("eager", "compiled")

@@ -24,7 +24,7 @@ METHOD = (
     'GPU\'s memory. "trainops" is convert_sync_batchnorm(model, group, fuse=True); BatchNorm2d '
     "does not synchronise. Medians of rounds in which the variants take turns."
 )
-_EMBEDDING, _BATCHES = 512, 4
+CLASSES, _EMBEDDING, _BATCHES = 21, 512, 4
 _CONVERSIONS: dict[str, dict[str, Any]] = {
     "trainops": {"fuse": True},
     "unfolded": {"fuse": True, "fold": False},
@@ -40,9 +40,16 @@ class Workload:
     side: int = 224
     identities: int = 0  # of a sampled ArcFace head
     make_loss: Callable[[Any], Callable[[Any, Tensor], Tensor]] | None = None  # from the model
+    sides: int = 2
+    labels_pixels: bool = False
+    is_last: bool = True  # channels-last
 
     def __str__(self) -> str:
-        return f"{self.name}, batch {self.batch}"
+        return f"{self.name}, batch {self.batch}{'' if self.is_last else ', NCHW'}"
+
+    def layout(self) -> torch.memory_format:
+        last = torch.channels_last if self.sides == 2 else torch.channels_last_3d
+        return last if self.is_last else torch.contiguous_format
 
 
 def _deeplab() -> nn.Module:
@@ -54,7 +61,7 @@ def _embedder() -> nn.Module:
 
 
 RESNETS = [Workload("ResNet-50", models.resnet50, batch) for batch in (16, 128)]
-DEEPLAB = Workload("DeepLabV3 at 512x512", _deeplab, 2, 512)
+DEEPLAB = Workload("DeepLabV3 at 512x512", _deeplab, 2, 512, labels_pixels=True)
 ARCFACE = Workload("ResNet-50 at 112x112, 10% of 1,000,000 faces", _embedder, 128, 112, 1_000_000)
 
 
@@ -70,7 +77,7 @@ def training(
     group = nccl_group()
     torch.manual_seed(0)
     with torch.device("cuda"):
-        core: Any = workload.make().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        core: Any = workload.make().to(memory_format=workload.layout())  # type: ignore[call-overload]
     if norm in _CONVERSIONS:
         trainops.convert_sync_batchnorm(core, group, **_CONVERSIONS[norm])
     elif norm == "torch sync":
@@ -128,11 +135,12 @@ def _criterion_and_optimizer(
 
 
 def _loss(output: Any, labels: Tensor) -> Tensor:
-    if isinstance(output, Tensor):
-        return F.cross_entropy(output, labels)
-    return F.cross_entropy(output["out"], labels[:, None, None].expand_as(output["out"][:, 0]))
+    return F.cross_entropy(output if isinstance(output, Tensor) else output["out"], labels)
 
 
 def _batch(workload: Workload, side: int) -> tuple[Tensor, Tensor]:
-    images = torch.randn(workload.batch, side, side, 3, device="cuda").permute(0, 3, 1, 2)
-    return images, torch.randint(workload.identities or 21, (workload.batch,), device="cuda")
+    sides = [side] * workload.sides
+    images = torch.randn(workload.batch, 3, *sides, device="cuda")
+    shape = workload.batch, *(sides if workload.labels_pixels else ())
+    labels = torch.randint(workload.identities or CLASSES, shape, device="cuda")
+    return images.contiguous(memory_format=workload.layout()), labels

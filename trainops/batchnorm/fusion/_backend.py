@@ -10,14 +10,14 @@ from torch.utils.checkpoint import checkpoint
 from ...runtime import _dynamo_private as dynamo
 from ...runtime import _torch_private as private
 from .rules._graph import line_of, name_of
-from .rules._rewrite import fuse_graph
-from .rules._squeeze_excite import rewrite_squeeze_excite
+from .rules._rewrite import fuse_graph, level_of
 
 
 def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     for tensor in inputs:
         if isinstance(tensor, Tensor) and type(tensor) not in (Tensor, nn.Parameter):
             raise NotImplementedError(f"it computes with a {type(tensor).__name__}")
+    level = max(level_of(part.graph) for part in _graphs(module))
     for part in _graphs(module):
         for node in part.graph.nodes:
             if dynamo.is_checkpoint(node):  # which only a compiler would act on
@@ -25,8 +25,7 @@ def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., An
                 node.target, node.args = run_checkpoint, (given or [0], *node.args)
             elif dynamo.is_higher_order(node):
                 raise NotImplementedError(f"it calls {name_of(node)}")
-        fuse_graph(part.graph)
-        rewrite_squeeze_excite(part.graph)
+        fuse_graph(part.graph, level)
         part.recompile()
     return runner(module, module.forward)
 
@@ -79,7 +78,7 @@ def _note_line(error: BaseException, lines: dict[str, dict[str, str]]) -> None:
 
 
 def fuse_for_inductor(graph: fx.Graph) -> None:
-    """It makes kernels of its own for squeeze-and-excitation, and honours checkpoints."""
+    """It makes kernels of its own for what stands around the layers, and honours checkpoints."""
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(part := getattr(graph.owning_module, node.target, None), fx.GraphModule):
             fuse_for_inductor(part.graph)

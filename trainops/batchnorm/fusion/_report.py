@@ -76,11 +76,13 @@ def fusion_report(model: nn.Module) -> FusionReport:
 def _layer_report(site: Site, untraced: str) -> LayerReport:
     if site.last is None or site.last == UNTRACED:
         return LayerReport("", "it has not run" if site.last is None else untraced)
-    pattern, reason, apart = site.last
+    pattern, reason, apart, readers = site.last
     left = [part for part in apart.split("+") if part]
     parts = [part for part in pattern.split("+") if part not in left]
     reasons = [_RAN_APART.get(part, _NEEDS_KERNELS.format(part)) for part in left]
     fused = "+".join(parts).removeprefix("bn").lstrip("+")
+    if readers:
+        fused, reason = f"{fused or 'bn'}, inside {readers}", ""
     return LayerReport(fused, "; ".join(filter(None, [*reasons, reason])))
 
 

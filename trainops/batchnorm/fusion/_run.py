@@ -13,11 +13,16 @@ from ...runtime import _extension
 from ...runtime._convolutions import convolve
 from ..paths._call import Call
 from ..paths._choice import collect_statistics, has_all_kernels, normalise
+from ..paths._exchange import handle_for
 from ..paths._native import native_op
 from ..paths._nodes import Statistics, make_output
+from ..paths._passes import stages_for
 from ..paths._sites import note_outcome
+from ..spatial import _operand
+from ..spatial._operand import has_kernels, pitch_of
 from ..stages._activations import CURVES, IDENTITY, LINEAR, Activation, activate
 from ..stages._checks import is_untraced
+from ..stages._fold import Convolution
 from ..stages._pool import max_pool
 from . import _folding
 
@@ -61,6 +66,30 @@ def finish(call: Call, begun: Statistics | Tensor) -> Tensor:
     return _with_sequel(begun.call._replace(residual=call.residual, activation=activation), run)
 
 
+def defer(call: Call, readers: str) -> tuple[Tensor, Tensor | None]:
+    """The first two fields of an `Operand`."""
+    call = _with_source(call)
+    x, has_statistics = call.x, call.batch_statistics or call.running.mean is not None
+    is_large = call.convolution is None and has_kernels(x) and x.nbytes >= _operand.LARGE_BYTES
+    if not (is_large and pitch_of(x) == x.shape[1] and has_statistics) or handle_for(call) is None:
+        return _with_sequel(call, normalise), None
+    affine = x.new_empty(3, x.shape[1], dtype=torch.float32)
+    outcome = call.outcome._replace(readers=readers)
+    return normalise(call._replace(affine=affine, outcome=outcome)), affine
+
+
+def extend_moments(x: Tensor, earlier: Tensor | None) -> Tensor | None:
+    """This rank's, where `earlier` has those of its first channels. That takes four launches."""
+    if not has_kernels(x) or x.nbytes < 4 * _operand.LARGE_BYTES:
+        return None
+    known = 0 if earlier is None else earlier.shape[1] // 2
+    row = stages_for(x).collect_moments(x.detach()[:, known:], None)[None]
+    if earlier is None:
+        return row
+    (means, m2), (new_means, new_m2) = earlier[:, 1:].chunk(2, 1), row[:, 1:].chunk(2, 1)
+    return torch.cat([row[:, :1], means, new_means, m2, new_m2], 1)
+
+
 def _added_to(host: Statistics, call: Call) -> Tensor:
     """A folded layer cannot be added inside another's kernel, so it takes the other."""
     own = begin(call._replace(residual=None, activation=IDENTITY))
@@ -96,6 +125,9 @@ def _with_source(call: Call) -> Call:
     if not _folds(call, *convolution):
         x = convolve(x, weight, bias, stride)
         return _without(call, "conv", x=x, convolution=None)
+    if not x.is_cuda:  # backward computes the output again, and the kernels too keep a copy
+        copies = weight.clone(), None if bias is None else bias.clone()
+        call = call._replace(convolution=Convolution(*copies))
     if stride > 1:
         x = _folding.subsample(x, stride)
     return call._replace(x=x if x.dtype == dtype else x.to(dtype))
@@ -146,8 +178,8 @@ def _takes(call: Call, tensor: Tensor) -> bool:
 
 
 def _without(call: Call, part: str, **changes: Any) -> Call:
-    pattern, reason, apart = call.outcome
-    outcome = type(call.outcome)(pattern, reason, f"{apart}+{part}" if apart else part)
+    apart = call.outcome.apart
+    outcome = call.outcome._replace(apart=f"{apart}+{part}" if apart else part)
     return call._replace(outcome=outcome, **changes)
 
 

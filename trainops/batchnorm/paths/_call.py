@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     pattern: str = ""  # as in "conv+bn+add+relu"
     reason: str = ""  # why it took no more
     apart: str = ""  # the parts of the pattern that torch ran, in the same form
+    readers: str = ""  # the kernels that applied it, so that its output was never stored
 
 
 class Inputs(NamedTuple):
@@ -58,6 +59,8 @@ class Call(NamedTuple):
     convolution: Convolution | None = None
     pool: Pool | None = None
     outcome: Outcome = UNTRACED
+    own_moments: Tensor | None = None  # rows that cover x. The C++ nodes then skip that pass.
+    affine: Tensor | None = None  # which they fill in place of the output: see spatial/_operand.py
 
     def settings(self) -> tuple[Any, ...]:
         """The last arguments of every stage."""

@@ -34,8 +34,9 @@ def run(call: Call, handle: int) -> Tensor:
     if call.convolution is not None or call.pool is not None:
         return make_output(collect_statistics(call, handle), call)
     settings = *call.running, call.weight, call.bias, call.eps, *call.activation
+    others = *_addend(call.residual), call.own_moments, call.affine
     return native_op("sync_bn")(
-        call.x, call.mask, *settings, call.batch_statistics, handle, *_addend(call.residual)
+        call.x, call.mask, *settings, call.batch_statistics, handle, *others
     )
 
 

@@ -62,6 +62,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   // The last split has the least to do.
   if (own >= 0 && walk.split == t.splits - 1) {
     write_entry(data.moments, t.channels, own, moments);
+    if (data.affine) {
+      const Affine<A>& terms = shared[0][threadIdx.x];
+      data.affine[own] = terms.center;
+      data.affine[t.channels + own] = terms.scale;
+      data.affine[2 * t.channels + own] = terms.shift;
+    }
     if (own == 0) check_tags(data.rows, 0, data.ranks, t.channels, data.label);
     if (data.rows) update_running(data.running, own, moments);
   }

@@ -123,7 +123,7 @@ constexpr int kMergeChannels = 16, kMergeRuns = 32;
 
 __global__ void __launch_bounds__(kMergeChannels* kMergeRuns)
     merge_moments_kernel(const double* rows, int ranks, int64_t channels, const Running running,
-                         const Label label, double* moments, int* receipt) {
+                         const Label label, double* moments, int* receipt, double tag) {
   __shared__ Entry runs[kMergeRuns][kMergeChannels];
   const int64_t channel = int64_t(blockIdx.x) * kMergeChannels + threadIdx.x;
   const int run = threadIdx.y, count = blockDim.y;
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kMergeChannels* kMergeRuns)
   __syncthreads();
   if (channel < channels && run == 0) {
     const Entry total = merge_in_order(0, count, [&](int i) { return runs[i][threadIdx.x]; });
-    write_entry(moments, channels, channel, total);
+    write_entry(moments, channels, channel, {total.count + tag, total.first, total.second});
     update_running(running, channel, total);
   }
 }
@@ -182,11 +182,12 @@ void collect_moments(const Problem& problem, const Activation& activation, const
 }
 
 void merge_moments(const double* rows, int ranks, int64_t channels, const Running& running,
-                   const Label& label, double* moments, int* receipt, cudaStream_t stream) {
+                   const Label& label, double* moments, int* receipt, cudaStream_t stream,
+                   double tag) {
   // Few ranks are merged in one run, as in transform, so that both give the same bits.
   const dim3 block(kMergeChannels, ranks > kMostRanksMergedInline ? kMergeRuns : 1);
   merge_moments_kernel<<<divide_up(channels, kMergeChannels), block, 0, stream>>>(
-      rows, ranks, channels, running, label, moments, receipt);
+      rows, ranks, channels, running, label, moments, receipt, tag);
 }
 
 }  // namespace trainops::batchnorm

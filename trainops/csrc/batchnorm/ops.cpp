@@ -132,7 +132,8 @@ auto attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
 
 // A whole layer.
 Tensor sync_bn(const Tensor& x, const Optional& mask, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS,
-               bool batch_statistics, int64_t handle, TRAINOPS_ADDEND) {
+               bool batch_statistics, int64_t handle, TRAINOPS_ADDEND, const Optional& own_moments,
+               const Optional& affine) {
   const Settings settings = TRAINOPS_SETTINGS_GIVEN;
   const Addend addend = TRAINOPS_ADDEND_GIVEN;
   const Tensor& added = addend.values;
@@ -142,7 +143,8 @@ Tensor sync_bn(const Tensor& x, const Optional& mask, TRAINOPS_BUFFERS, TRAINOPS
   const at::NoGradGuard no_grad;
   const auto [y, moments] = Stages(x, unwrap(mask))
                                 .forward(addend, settings, TRAINOPS_BUFFERS_GIVEN, batch_statistics,
-                                         Exchange::from_handle(handle));
+                                         Exchange::from_handle(handle),
+                                         {unwrap(own_moments), unwrap(affine)});
   if (!needs_nodes) return y;
   // A leaf's gradient may fill a bucket of DDP's, which other ranks send before the exchange.
   const bool has_leaf =

@@ -77,9 +77,10 @@ void exchange_row(const Peers& peers, Statistic statistic, const double* own, in
 
 // Beyond this many ranks, merging in a kernel of its own beats merging in every block of transform.
 constexpr int kMostRanksMergedInline = 16;
-// Also updates `running`, and signs the receipt if there is one.
+// Also updates `running`, and signs the receipt if there is one. `tag` is added to the count.
 void merge_moments(const double* rows, int ranks, int64_t channels, const Running& running,
-                   const Label& label, double* moments, int* receipt, cudaStream_t stream);
+                   const Label& label, double* moments, int* receipt, cudaStream_t stream,
+                   double tag = 0);
 
 // What is added to the normalised x. With `moments`, it is another layer's input, to be normalised
 // on the way; that needs a linear activation.
@@ -99,6 +100,7 @@ struct TransformData {
   double* moments;  // receives the moments that were used
   int* receipt;     // if given, set to 1, to tell the host that the exchange is over
   Label label;
+  float* affine;  // if given, receives a row each of `Affine`'s centres, scales and shifts
 };
 void transform(const Problem& problem, const Layer& layer, const TransformData& data);
 

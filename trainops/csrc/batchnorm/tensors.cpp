@@ -238,6 +238,15 @@ Tensor Stages::collect_moments(const Activation& activation, const Exchange* exc
   return rows;
 }
 
+Tensor Stages::merge_parts(const Tensor& parts, const Exchange* exchange) {
+  TORCH_CHECK(parts.is_contiguous() && parts.dim() == 2 && parts.size(1) == row_length());
+  Tensor rows = allocate_rows(exchange, x_);
+  merge_moments(doubles(parts), parts.size(0), channels_, {}, {}, own_row(rows, exchange), nullptr,
+                stream_, label_.tag);
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  return rows;
+}
+
 void Stages::reduce_moments(const Activation& activation, const Peers& peers, double* row) {
   const Problem problem = problem_of(x_);
   if (forward_fits_cluster(problem, activation)) {
@@ -253,17 +262,21 @@ void Stages::reduce_moments(const Activation& activation, const Peers& peers, do
 
 std::tuple<Tensor, Tensor> Stages::transform(const Addend& addend, Tensor rows,
                                              const Settings& settings, const Buffers& buffers,
-                                             int* receipt) {
+                                             int* receipt, const Tensor& affine) {
   if (pool_.size) find_winners(settings.weight);
   const Tensor residual = matching(addend.values, x_, "residual");
   int ranks = rows.defined() ? rows.numel() / row_length() : 0;
   if (ranks > kMostRanksMergedInline) rows = share_moments(rows, {}, nullptr), ranks = 1;
   Tensor batches_before;
   const Running running = running_of(buffers, x_, batches_before);
-  Tensor y = allocate_like(source()), moments = allocate({row_length()}, at::kDouble, x_);
-  batchnorm::transform(problem_of(source(), {pointer(residual)}), layer_of(settings, x_, channels_),
+  Tensor y = affine.defined() ? x_.tensor_data() : allocate_like(source());
+  Tensor moments = allocate({row_length()}, at::kDouble, x_);
+  Problem problem = problem_of(source(), {pointer(residual)});
+  if (affine.defined()) problem.outer = 0;
+  batchnorm::transform(problem, layer_of(settings, x_, channels_),
                        {source().data_ptr(), residual_of(addend, residual), doubles(rows), ranks,
-                        running, y.data_ptr(), doubles(moments), receipt, label_});
+                        running, y.data_ptr(), doubles(moments), receipt, label_,
+                        static_cast<float*>(pointer(affine))});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return {std::move(y), std::move(moments)};
 }
@@ -362,14 +375,16 @@ std::tuple<Tensor, Tensor> Stages::forward_at_once(const Addend& addend, const S
 
 std::tuple<Tensor, Tensor> Stages::forward(const Addend& addend, const Settings& settings,
                                            const Buffers& buffers, bool batch_statistics,
-                                           Exchange* exchange) {
-  if (!batch_statistics) return transform(addend, {}, settings, buffers);
+                                           Exchange* exchange, const Neighbours& neighbours) {
+  if (!batch_statistics) return transform(addend, {}, settings, buffers, nullptr, neighbours.affine);
   const Activation& activation = settings.activation;
   const Problem problem = problem_of(x_, {pointer(addend.values)});
   const bool fits = forward_fits_cluster(problem, activation);
   Tensor rows;
-  if (can_be_inside(exchange) && (fits || reduction_can_exchange(problem_of(x_)))) {
-    if (fits && runs_in_cluster(activation) && !pool_.size) {
+  if (neighbours.moments.defined()) {
+    rows = collective(merge_parts(neighbours.moments, exchange), exchange, Statistic::kMoments);
+  } else if (can_be_inside(exchange) && (fits || reduction_can_exchange(problem_of(x_)))) {
+    if (fits && runs_in_cluster(activation) && !pool_.size && !neighbours.affine.defined()) {
       return forward_at_once(addend, settings, buffers, exchange);
     }
     rows = allocate({row_length()}, at::kDouble, x_);
@@ -379,7 +394,7 @@ std::tuple<Tensor, Tensor> Stages::forward(const Addend& addend, const Settings&
   }
   std::tuple<Tensor, Tensor> result;
   with_receipt(exchange, [&](int* receipt) {
-    result = transform(addend, rows, settings, buffers, receipt);
+    result = transform(addend, rows, settings, buffers, receipt, neighbours.affine);
   });
   return result;
 }

@@ -24,6 +24,12 @@ struct Onward {
   Exchange* exchange = nullptr;
 };
 
+// What the kernels before and after a layer do for it: see batchnorm/spatial. Both may be absent.
+struct Neighbours {
+  Tensor moments;  // rows that cover this rank's x, in place of a pass over it
+  Tensor affine;   // is filled in place of y, which then holds x
+};
+
 // An input with gaps or overlaps is copied, and so is any other tensor whose layout differs from
 // the input's, but for a gradient that is a slice of channels.
 class Stages : public Launcher {
@@ -38,11 +44,12 @@ class Stages : public Launcher {
   Tensor collect_moments(const Activation& activation, const Exchange* exchange);
   // (y, moments). Without `rows`, normalises with the buffers and leaves them as they are.
   std::tuple<Tensor, Tensor> transform(const Addend& addend, Tensor rows, const Settings& settings,
-                                       const Buffers& buffers, int* receipt = nullptr);
+                                       const Buffers& buffers, int* receipt = nullptr,
+                                       const Tensor& affine = {});
   // Both, with the exchange between. Without `batch_statistics` there must be no `exchange`.
   std::tuple<Tensor, Tensor> forward(const Addend& addend, const Settings& settings,
                                      const Buffers& buffers, bool batch_statistics,
-                                     Exchange* exchange);
+                                     Exchange* exchange, const Neighbours& neighbours = {});
 
   // Stores g if there is a gate. `shortcut_dy` is added to dy, and needs a gate.
   Collected collect_gradient_sums(const Tensor& dy, const Tensor& shortcut_dy, const Tensor& gate,
@@ -54,6 +61,7 @@ class Stages : public Launcher {
   Tensor input_gradient(const Collected& collected, const Tensor& moments, const Tensor& sums, const Settings& settings, int* receipt);
 
  private:
+  Tensor merge_parts(const Tensor& parts, const Exchange* exchange);
   void reduce_moments(const Activation& activation, const Peers& peers, double* row);
   std::tuple<Tensor, Tensor> forward_at_once(const Addend& addend, const Settings& settings,
                                              const Buffers& buffers, Exchange* exchange);

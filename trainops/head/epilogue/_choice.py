@@ -1,10 +1,8 @@
 """Which steps have their loss in the epilogue. The others take head/_passes.py."""
 
-import functools
-import warnings
-
 import torch
 
+from ...runtime._triton import triton_runs
 from .._chunks import ALIGNMENT, Projection
 
 # The switch: GPUs such as "sm_90", or "cpu" for the plain stages. Add a GPU only once
@@ -48,21 +46,4 @@ def takes_kernels(device: torch.device) -> bool:
 
 @torch.compiler.assume_constant_result
 def _is_chosen(device: torch.device) -> bool:
-    return target_of(device) in TARGETS and (device.type != "cuda" or _triton_runs())
-
-
-@functools.cache
-def _triton_runs() -> bool:
-    try:
-        import triton
-
-        triton.runtime.driver.active.get_current_target()  # compiles its launcher
-    except Exception as error:
-        warnings.warn(
-            f"the head takes a slower path, since Triton does not run here: {error!r}. "
-            "It needs the triton package, a C compiler and Python's headers.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
-    return True
+    return target_of(device) in TARGETS and (device.type != "cuda" or triton_runs())

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...spatial._merge import add
 from ._graph import PRODUCERS, between, form_of, is_size, name_of, recognise, uses_of
 from ._match import Match
 from ._spellings import as_activation, function_of, is_identity
@@ -13,6 +14,8 @@ def take_activation_after(own: Match) -> None:
     found = recognise(as_activation, node) if node.args[:1] == (own.end,) else None
     if node.op == "output":
         return own.refuse("its output leaves the graph", node)
+    if node.target is add:
+        return own.after.append("sum")
     if found is None:
         return own.refuse(f"the kernels have no such {name_of(node)}", node)
     activation: Any = found[0]

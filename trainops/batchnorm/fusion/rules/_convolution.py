@@ -2,7 +2,7 @@
 
 from ...stages._fold import Convolution
 from .. import _folding
-from ._graph import between, form_of, is_fresh, is_size, recognise, uses_of
+from ._graph import between, form_of, is_kept, is_size, recognise, uses_of
 from ._match import Match
 from ._spellings import as_pointwise
 
@@ -17,9 +17,8 @@ def take_convolution(own: Match) -> None:
     is_wanted = level == _folding.ALWAYS_FOLDED or _folding.could_win(inputs, outputs)
     # Past anything else, its weight's gradient would take another turn among the exchanges.
     is_adjacent = len(uses_of(node)) == 1 and all(map(is_size, between(node, own.node)))
-    # Backward computes the output again, from weights that must not have changed.
-    is_kept = all(is_fresh(use) for each in (weight, bias) if each for use in uses_of(each, False))
-    if window == [1, 1] and len(shape) == 4 and is_wanted and is_adjacent and is_kept:
+    are_kept = all(map(is_kept, filter(None, (weight, bias))))
+    if window == [1, 1] and len(shape) == 4 and is_wanted and is_adjacent and are_kept:
         convolution = Convolution(weight, bias, stride, dtype)
         own.call = own.call._replace(x=node.args[0], convolution=convolution)
         own.taken.append(node)

@@ -12,14 +12,20 @@ from torch import Tensor, fx
 
 from ....runtime import _dynamo_private as dynamo
 from .._traced import batch_norm
-from ._spellings import ADDS, as_activation, function_of, is_identity
+from ._spellings import ADDS, POOLS, as_activation, function_of, is_identity
 
-PRODUCERS = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.linear}
+PRODUCERS = {
+    *(F.conv1d, F.conv2d, F.conv3d, F.linear),
+    *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+}
+# In a node's meta: it runs channels-last whatever the trace shows; it is ours, and allocates.
+IS_LAST, _IS_FRESH = "trainops_is_last", "trainops_is_fresh"
 # These read their inputs, and return memory of their own.
 _ALLOCATING = {
     *PRODUCERS,
     *ADDS,
-    *(batch_norm, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.interpolate, F.pad),
+    *POOLS,
+    *(batch_norm, F.hardsigmoid, F.adaptive_avg_pool2d, F.interpolate, F.pad),
     *(torch.cat, torch.mean, torch.mul, torch.sigmoid, Tensor.mean, Tensor.sigmoid, Tensor.mul),
     *(operator.mul, operator.sub, operator.truediv),
 }
@@ -28,6 +34,7 @@ _VIEWING = {
     *(operator.getitem, torch.flatten, torch.chunk, torch.split, Tensor.chunk, Tensor.split),
     *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unsqueeze, Tensor.expand_as),
     *(Tensor.permute, Tensor.transpose, Tensor.contiguous, Tensor.to, Tensor.float),
+    Tensor.view_as,
 }
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parents[2]))
 
@@ -49,6 +56,35 @@ def layout_of(node: Any) -> list[int]:
     return [stride for size, stride in sides if size > 1]
 
 
+def is_image(node: Any) -> bool:
+    value = value_of(node) if isinstance(node, fx.Node) else None
+    return isinstance(value, Tensor) and value.dim() in (4, 5) and value.is_floating_point()
+
+
+def is_last(node: fx.Node) -> bool:
+    """Whether an image is channels-last, and could have been otherwise."""
+    _, channels, *sides = form_of(node)[0]
+    is_shown = channels > 1 and max(sides) > 1 and dynamo.hint(value_of(node).stride(1)) == 1
+    return is_shown or IS_LAST in node.meta
+
+
+def emit(
+    before: fx.Node, function: Any, *args: Any, like: Any = None, is_fresh: bool = True
+) -> Any:
+    """A call that changes no input. Its value in the trace is that of `like`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(function, args)
+    node.meta["stack_trace"] = before.meta.get("stack_trace")
+    node.meta["example_value"] = like and value_of(like)
+    node.meta.update({_IS_FRESH: True} if is_fresh else {})
+    return node
+
+
+def retarget(node: fx.Node, function: Any, *args: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, {}
+    node.meta[_IS_FRESH] = True
+
+
 def recognise(spelling: Any, node: fx.Node) -> Any:
     return spelling(function_of(node), node.args[1:], node.kwargs) if node.args else None
 
@@ -67,7 +103,18 @@ def is_fresh(node: fx.Node) -> bool:
     if (found := recognise(as_activation, node)) is not None:
         source: Any = node.args[0]
         return not found[1] or (is_fresh(source) and len(uses_of(source, False)) == 1)
-    return function_of(node) in _ALLOCATING and "out" not in node.kwargs
+    if function_of(node) is F.hardsigmoid and any((*node.args[1:], *node.kwargs.values())):
+        return False  # in place
+    is_allocating = function_of(node) in _ALLOCATING and "out" not in node.kwargs
+    return is_allocating or _IS_FRESH in node.meta
+
+
+def is_kept(weight: fx.Node) -> bool:
+    """Whether this graph leaves it as it is, for a backward that has a copy of it."""
+    views = [use for use in weight.users if use.target is Tensor.view_as]
+    source: Any = weight.args[0] if weight.target is Tensor.view_as else None
+    is_read = all(is_fresh(use) or use in views for use in uses_of(weight, False))
+    return is_read and (source is None or is_kept(source))
 
 
 def stays_unchanged(node: fx.Node) -> bool:

@@ -22,6 +22,7 @@ class Match:
     reason: str = ""
     host: "Match | None" = None  # a later layer, which adds this one's output to its own
     guest: "Match | None" = None  # the earlier of such a pair
+    defers: bool = False  # its readers apply it
 
     def next_use(self) -> fx.Node | None:
         """The only use of the value so far, past any dropout that does nothing."""

@@ -1,19 +1,27 @@
 """Gives each layer of a graph to the rules, and then puts the fused calls in."""
 
-from typing import Any
+import operator
+from typing import Any, cast
 
 from torch import fx
 
 from ...paths._choice import normalise
-from ...stages._activations import IDENTITY, LINEAR, RELU
+from ...spatial._operand import Operand
+from ...stages._activations import IDENTITY, LINEAR, RELU, Activation
 from .. import _run
+from .._folding import ALWAYS_FOLDED, UNFUSED
 from .._traced import batch_norm, make_call
 from ._activation import take_activation_after, take_activation_before
 from ._convolution import take_convolution
-from ._graph import stays_unchanged, value_of
+from ._graph import emit, name_of, stays_unchanged, uses_of, value_of
+from ._layout import use_channels_last
 from ._match import Match
+from ._merges import rewrite_joins, rewrite_sums
+from ._neighbours import can_defer, take_moments
 from ._pool import take_pool
 from ._residual import take_residual
+from ._squeeze_excite import rewrite_squeeze_excite
+from ._windows import rewrite_windows
 
 
 def find_matches(graph: fx.Graph) -> list[Match]:
@@ -44,9 +52,29 @@ def find_matches(graph: fx.Graph) -> list[Match]:
     return matches
 
 
-def fuse_graph(graph: fx.Graph) -> None:
+def level_of(graph: fx.Graph) -> int:
+    layers = graph.find_nodes(op="call_function", target=batch_norm)
+    return max((cast(int, node.kwargs["fusion"]) for node in layers), default=UNFUSED)
+
+
+def prepare(graph: fx.Graph, level: int) -> None:
+    """The rules that decide what a layer finds around it."""
+    if level:
+        use_channels_last(graph, level == ALWAYS_FOLDED)
+        rewrite_sums(graph)
+
+
+def fuse_graph(graph: fx.Graph, level: int = UNFUSED) -> None:
+    """Given a level, it also takes what stands around the layers. Inductor does that itself."""
+    prepare(graph, level)
     matches = [own for own in find_matches(graph) if own.call.fusion]
     copies = {own: _needs_copies(own) for own in matches}
+    if level:
+        rewrite_joins(graph)
+        rewrite_windows(graph, {n for own in matches for n in own.taken}, level == ALWAYS_FOLDED)
+        take_moments(matches)
+        for own in matches:
+            own.defers = can_defer(own)
     replaced: dict[fx.Node, fx.Node] = {}
     for own in matches:
         result = _insert(graph, own, replaced, *copies[own])
@@ -55,8 +83,19 @@ def fuse_graph(graph: fx.Graph) -> None:
         for node in own.node, *(node for node in own.taken if node > own.node):
             node.replace_all_uses_with(result, lambda user, own=own: user not in own.taken)  # type: ignore[misc]
             replaced[node] = result
+        if own.defers:
+            _hand_to_readers(result, own.call.activation)
     for node in sorted((n for own in matches for n in (own.node, *own.taken)), reverse=True):
         graph.erase_node(node)
+    if level:
+        rewrite_squeeze_excite(graph)
+
+
+def _hand_to_readers(values: fx.Node, activation: Activation) -> None:
+    """Between them only tensors travel, so that a replay may cut the graph there."""
+    readers, affine = uses_of(values, False), emit(values, operator.getitem, values.args[0], 1)
+    for reader in readers:
+        reader.replace_input_with(values, emit(reader, Operand, values, affine, activation))
 
 
 def _needs_copies(own: Match) -> tuple[bool, bool]:
@@ -72,7 +111,7 @@ def _needs_copies(own: Match) -> tuple[bool, bool]:
 def _insert(
     graph: fx.Graph, own: Match, replaced: Any, copies_residual: bool, copies_output: bool
 ) -> fx.Node:
-    def emit(function: Any, *args: Any, method: bool = False) -> fx.Node:
+    def put(function: Any, *args: Any, method: bool = False) -> fx.Node:
         node = (graph.call_method if method else graph.call_function)(
             function, tuple(map(operand, args))
         )
@@ -81,18 +120,21 @@ def _insert(
 
     def operand(value: Any) -> Any:
         if hasattr(value, "_fields"):  # generated code cannot spell one named tuple in another
-            return emit(type(value), *value)
+            return put(type(value), *value)
         return replaced.get(value, value) if isinstance(value, fx.Node) else value
 
     call, begun = own.final_call(), ()
     if own.place is not own.node:
         first = call.activation if call.activation.comes_first else IDENTITY
         with graph.inserting_before(own.node):
-            begun = (emit(_run.begin, call._replace(residual=None, activation=first)),)  # type: ignore[assignment]
+            begun = (put(_run.begin, call._replace(residual=None, activation=first)),)  # type: ignore[assignment]
     with graph.inserting_before(own.place):
         if copies_residual:
-            call = call._replace(residual=emit("clone", call.residual, method=True))  # type: ignore[arg-type]
+            call = call._replace(residual=put("clone", call.residual, method=True))  # type: ignore[arg-type]
+        if own.defers:
+            readers = {name_of(reader).lower() for reader in uses_of(own.end, False)}
+            return put(operator.getitem, put(_run.defer, call, "+".join(sorted(readers))), 0)
         is_simple = not (own.before or call.pool) and call.inputs()[5:] == (None, None)
         function = _run.begin if own.host else _run.finish if begun else _run.fused
-        result = emit(normalise if is_simple and not own.host else function, call, *begun)
-        return emit("clone", result, method=True) if copies_output else result
+        result = put(normalise if is_simple and not own.host else function, call, *begun)
+        return put("clone", result, method=True) if copies_output else result

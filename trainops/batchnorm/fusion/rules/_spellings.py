@@ -18,6 +18,13 @@ from ...stages._pool import Pool
 
 ADDS = {operator.add, torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__}
 ADDS_IN_PLACE = {operator.iadd, Tensor.add_, Tensor.__iadd__}
+# Each with its number of sides, and whether it takes the maximum.
+POOLS: dict[Any, tuple[int, bool]] = {
+    F.max_pool2d: (2, True),
+    F.max_pool3d: (3, True),
+    F.avg_pool2d: (2, False),
+    F.avg_pool3d: (3, False),
+}
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 _HARDSWISH, _MISH = Activation(curves.HARDSWISH), Activation(curves.MISH)
 _GELUS = {"none": Activation(curves.GELU), "tanh": Activation(curves.GELU_TANH)}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._run import excite, squeeze
-from ._graph import value_of
+from ._graph import retarget, value_of
 from ._spellings import function_of
 
 _PLANES = (2, 3), (3, 2), (-2, -1), (-1, -2)
@@ -21,8 +21,8 @@ def rewrite_squeeze_excite(graph: fx.Graph) -> None:
         elif _is_product(node) and (found := [x for x in node.args if x in means]):
             x, mean = found[0], means.pop(found[0])
             is_x_first = node.args[0] is x
-            _call(mean, squeeze, x)
-            _call(node, excite, x, node.args[is_x_first], mean, is_x_first)
+            retarget(mean, squeeze, x)
+            retarget(node, excite, x, node.args[is_x_first], mean, is_x_first)
 
 
 def _is_mean(node: fx.Node) -> bool:
@@ -44,7 +44,3 @@ def _is_product(node: fx.Node) -> bool:
     return is_product and all(
         isinstance(x, fx.Node) and isinstance(value_of(x), Tensor) for x in node.args
     )
-
-
-def _call(node: fx.Node, function: object, *args: object) -> None:
-    node.op, node.target, node.args, node.kwargs = "call_function", function, args, {}  # type: ignore[assignment]

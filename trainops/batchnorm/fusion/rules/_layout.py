@@ -1,0 +1,140 @@
+"""A model that is left in NCHW runs channels-last, which is what the tensor cores take.
+
+A region grows from each convolution, through ops that do the same in any layout. Whatever enters or
+leaves it is copied, so no other op, no output and no gradient shows a change.
+"""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ...spatial._layout import to_channels_first, to_channels_last
+from ...spatial._operand import HALVES
+from .._traced import batch_norm
+from ._graph import (
+    IS_LAST,
+    emit,
+    first_obstacle,
+    form_of,
+    is_fresh,
+    is_image,
+    layout_of,
+    recognise,
+    uses_of,
+    value_of,
+)
+from ._spellings import ADDS, ADDS_IN_PLACE, POOLS, as_activation, function_of, is_identity
+
+_CONVOLUTIONS = {F.conv2d, F.conv3d, F.conv_transpose2d, F.conv_transpose3d}
+_MEANS = {torch.mean, Tensor.mean}
+_ANY_LAYOUT = {
+    *(*_CONVOLUTIONS, *_MEANS, *ADDS, *ADDS_IN_PLACE, *POOLS, batch_norm, torch.cat, F.pad),
+    *(F.interpolate, F.adaptive_avg_pool2d, F.hardsigmoid, torch.sigmoid, Tensor.sigmoid),
+    *(operator.mul, operator.sub, torch.mul, Tensor.mul),
+}
+
+
+def use_channels_last(graph: fx.Graph, is_forced: bool) -> None:
+    inside: set[fx.Node] = set()  # the ops
+    kept: set[fx.Node] = set()  # those whose result stays channels-last
+    for node in graph.nodes:
+        if _starts_region(node, is_forced) or _continues_region(node, kept):
+            is_exposed = not all(_only_reads(user, node) for user in uses_of(node, False))
+            # A resize's input is the smaller one to copy.
+            if not (is_exposed and function_of(node) is F.interpolate):
+                inside.add(node)
+                kept.update([node] if is_image(node) and not is_exposed else [])
+    leaving = {x for x in inside if is_image(x) and not (x in kept and _stays(x, inside))}
+    entering = {x for node in inside for x in _activations_of(node) if x not in kept}
+    convolutions = sum(function_of(node) in _CONVOLUTIONS for node in inside)
+    # cuDNN would change the layout several times for each convolution.
+    if is_forced or 2 * convolutions > len(leaving) + len(entering):
+        _rewrite(inside, kept, leaving)
+
+
+def _rewrite(inside: set[fx.Node], kept: set[fx.Node], leaving: set[fx.Node]) -> None:
+    copies: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
+    for node in sorted(inside):
+        node.meta[IS_LAST] = True
+        is_convolution = function_of(node) in _CONVOLUTIONS
+        for x in _activations_of(node):
+            if x not in kept:
+                key = x, value_of(node if is_convolution else x).dtype
+                if key not in copies or first_obstacle(copies[key], node):
+                    copies[key] = emit(node, to_channels_last, *key, like=x)
+                node.replace_input_with(x, copies[key])
+        if is_convolution:
+            node.update_arg(1, _weight_for(node))
+        if node in leaving:
+            users = [u for u in node.users if node not in kept or u in uses_of(node, False)]
+            restored = emit(node.next, to_channels_first, node, like=node)
+            for user in users:
+                if node not in kept or user not in inside:
+                    user.replace_input_with(node, restored)
+
+
+def _weight_for(node: fx.Node) -> fx.Node:
+    weight: Any = node.args[1]
+    if _has_two_layouts(weight):
+        return emit(node, to_channels_last, weight, value_of(node).dtype, like=weight)
+    # A view gives the gradient the strides of the weight's sides of 1.
+    return emit(node, Tensor.view_as, weight, weight, like=weight, is_fresh=False)
+
+
+def _starts_region(node: fx.Node, is_forced: bool) -> bool:
+    if function_of(node) not in _CONVOLUTIONS or not _takes_any_layout(node):
+        return False
+    _, dtype, device = form_of(node)
+    return _has_two_layouts(node) and (is_forced or (dtype in HALVES and device.type == "cuda"))
+
+
+def _continues_region(node: fx.Node, kept: set[fx.Node]) -> bool:
+    sources = node.args[:1] if function_of(node) in ADDS_IN_PLACE else node.all_input_nodes
+    return any(isinstance(x, fx.Node) and x in kept for x in sources) and _takes_any_layout(node)
+
+
+def _takes_any_layout(node: fx.Node) -> bool:
+    function, value = function_of(node), value_of(node)
+    if function in _CONVOLUTIONS and (len(node.args) < 2 or not _is_first(node.args[1])):
+        return False
+    is_known = function in _ANY_LAYOUT and (is_fresh(node) or function in ADDS_IN_PLACE)
+    if not (is_known or recognise(as_activation, node) or recognise(is_identity, node)):
+        return False
+    if function in _MEANS and isinstance(value, Tensor) and value.dim() <= 2:
+        return _is_first(node)
+    ranks = {value_of(x).dim() for x in (node, *node.all_input_nodes) if is_image(x)}
+    is_plain = len(ranks) == 1 and (function is not batch_norm or node.kwargs["mask"] is None)
+    return is_plain and is_image(node) and _is_first(node)
+
+
+def _only_reads(user: fx.Node, x: fx.Node) -> bool:
+    """Or is its only use, and takes its place."""
+    is_alone = len(uses_of(x, False)) == 1
+    if function_of(user) in ADDS_IN_PLACE:
+        return user.args[0] is not x or (is_alone and _takes_any_layout(user))
+    if recognise(is_identity, user) or (recognise(as_activation, user) or (None, False))[1]:
+        return is_alone and _takes_any_layout(user)
+    return is_fresh(user)
+
+
+def _stays(x: fx.Node, inside: set[fx.Node]) -> bool:
+    return inside.issuperset(uses_of(x, False))
+
+
+def _activations_of(node: fx.Node) -> list[Any]:
+    if function_of(node) in _CONVOLUTIONS:
+        return [node.args[0]]
+    return [x for x in node.all_input_nodes if is_image(x) and _has_two_layouts(x)]
+
+
+def _has_two_layouts(node: fx.Node) -> bool:
+    _, channels, *sides = form_of(node)[0]
+    return channels > 1 and max(sides) > 1
+
+
+def _is_first(node: Any) -> bool:
+    strides = layout_of(node)
+    return strides == sorted(strides, reverse=True)
