@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .jobs import alone, in_turn, side_by_side
+from .jobs import alone, side_by_side
 from .measure import nccl_group, wall_times
 from .networks import with_pixel_loss, workloads
 from .table import Table
@@ -17,9 +17,6 @@ _WARM_UP = 6
 
 def measure(workload: Workload) -> list[dict[str, Any]]:
     torch.backends.cudnn.benchmark = True
-    with in_turn():
-        for is_last in {True, workload.is_last}:
-            training(replace(workload, is_last=is_last), "BatchNorm2d", warm_up=1)
     rows = {str(workload): workload}
     if coarse := with_pixel_loss(workload):
         rows[f"{workload}, pixel loss"] = coarse

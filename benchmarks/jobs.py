@@ -41,14 +41,6 @@ def alone() -> Iterator[None]:
         _lock(fcntl.LOCK_UN)
 
 
-@contextmanager
-def in_turn() -> Iterator[None]:
-    """For a library that times its kernels. Others may go on with their work on the host."""
-    with Path(f"{_lock_file().name}.turn").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def _run(job: Callable[[], Row]) -> Row:
     _lock(fcntl.LOCK_SH)
     try:

@@ -51,9 +51,9 @@ class _Parts(NamedTuple):
     sides: tuple[int, ...]
 
 
-def join(terms: Sequence[Term], dtype: torch.dtype, is_last: bool) -> Tensor:
+def join(terms: Sequence[Term], dtype: torch.dtype | None, is_last: bool) -> Tensor:
     """`torch.cat(terms, 1)`. `is_last` says that the result may be channels-last."""
-    parts = _parts(terms)
+    parts, dtype = _parts(terms), dtype or _promoted(terms)
     if parts is not None:
         (first, *others), (mode, *_), sides = parts
         x, channels = first.values, sum(each.values.shape[1] for each in parts.operands)
@@ -66,8 +66,10 @@ def join(terms: Sequence[Term], dtype: torch.dtype, is_last: bool) -> Tensor:
     return torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0]
 
 
-def add(terms: Sequence[Term], dtype: torch.dtype, relu: bool) -> Tensor:
-    """The sum of terms of one shape. The result may be channels-last."""
+def add(terms: Sequence[Term], dtype: torch.dtype | Sequence[int], relu: bool) -> Tensor:
+    """Of terms of one shape, in a dtype or that of some of them. It may be channels-last."""
+    if not isinstance(dtype, torch.dtype):
+        dtype = _promoted([terms[index] for index in dtype])
     parts = _parts(terms)
     if parts is not None:
         values = [each.values for each in parts.operands]
@@ -75,6 +77,23 @@ def add(terms: Sequence[Term], dtype: torch.dtype, relu: bool) -> Tensor:
             return _Merge.apply(parts, dtype, relu, *values)
     total = functools.reduce(operator.add, map(_plain, terms)).to(dtype)
     return total.relu() if relu else total
+
+
+def _promoted(terms: Sequence[Term]) -> torch.dtype:
+    def dtype_of(term: Term) -> torch.dtype:
+        if not isinstance(term, Resize):
+            return as_operand(term).values.dtype
+        x = as_operand(term.input).values
+        is_cast = torch.is_autocast_enabled(x.device.type)
+        return _resized_dtype(x.dtype, x.device, x.dim(), term.mode) if is_cast else x.dtype
+
+    return functools.reduce(torch.promote_types, map(dtype_of, terms))
+
+
+@functools.cache
+def _resized_dtype(dtype: torch.dtype, device: torch.device, rank: int, mode: str) -> torch.dtype:
+    """Under autocast."""
+    return F.interpolate(torch.zeros([1] * rank, dtype=dtype, device=device), 2, mode=mode).dtype
 
 
 def _plain(term: Term) -> Tensor:

@@ -15,13 +15,16 @@ from torch import nn
 from torchvision.models.densenet import _DenseBlock
 from torchvision.models.mobilenetv3 import InvertedResidual, InvertedResidualConfig
 from torchvision.models.segmentation.deeplabv3 import ASPP
+from torchvision.ops import SqueezeExcitation
 
 import trainops
 from benchmarks.networks import UNet
+from tests.trainops.batchnorm.fusion.test_fusion import Custom
 from tests.trainops.batchnorm.fusion.test_safety import BACKWARDS
-from tests.trainops.batchnorm.reference import randomise, with_reference
+from tests.trainops.batchnorm.reference import assert_near, randomise, with_reference
 from trainops import convert_sync_batchnorm, fused_layers, fusion_report
 from trainops.batchnorm.fusion import _backend, _run
+from trainops.batchnorm.spatial import _operand
 
 from .test_kernels import at_any_size
 
@@ -53,7 +56,9 @@ class Branches(nn.Module):
 def mobile():
     options = [(8, 3, 32, 8, False, "RE", 1, 1), (8, 5, 24, 16, True, "HS", 2, 1)]
     configs = [InvertedResidualConfig(*each, 1.0) for each in options]
-    return nn.Sequential(*(InvertedResidual(config, nn.BatchNorm2d) for config in configs))
+    # torch's hardsigmoid has no second derivative.
+    parts = nn.BatchNorm2d, SqueezeExcitation
+    return nn.Sequential(*(InvertedResidual(config, *parts) for config in configs))
 
 
 def segmenter():
@@ -117,6 +122,12 @@ def test_in_float64_and_left_in_nchw(name):
     assert counts["to_channels_first"] == 1
 
 
+def forms(results, is_last):
+    """In channels-last, torch's own strides for a weight's sides of 1 vary."""
+    shown = {n: t for n, t in results.items() if not (is_last and 1 in t.shape)}
+    return {name: (t.dtype, t.stride()) for name, t in shown.items()}
+
+
 def errors(found, exact):
     def norm(tensors):
         return torch.cat([t.double().flatten() for t in tensors]).norm().item()
@@ -144,9 +155,7 @@ def test_under_autocast_the_kernels_err_no_more_than_torch(name, is_last):
                 ours, torchs = (results_of(each, x, backward) for each in (model, plain))
             wanted = results_of(exact, x.double(), backward)
             if backward is BACKWARDS[2]:
-                assert {
-                    n: (t.dtype, t.stride()) for n, t in ours.items() if t.shape[-1:] != (1,)
-                } == {n: (t.dtype, t.stride()) for n, t in torchs.items() if t.shape[-1:] != (1,)}
+                assert forms(ours, is_last) == forms(torchs, is_last)
             for own, other in zip(errors(ours, wanted), errors(torchs, wanted), strict=True):
                 assert own < 2 * other + 1e-3 or other != other
         ran = [layer.fused for layer in fusion_report(model).layers.values()]
@@ -157,6 +166,35 @@ def test_under_autocast_the_kernels_err_no_more_than_torch(name, is_last):
         assert (y - expected).norm() < 2 * (other - expected).norm()
 
 
+AFTER_A_RESIZE = {
+    "the end": lambda m, z, up: up,
+    "a sum": lambda m, z, up: z + up,
+    "a sum in place": lambda m, z, up: _add_in_place(z * 2, up),
+    "a residual": lambda m, z, up: (m.bn(z) + up.tanh()).relu(),
+    "a layer": lambda m, z, up: m.bn(up).relu(),
+    "a cat": lambda m, z, up: torch.cat([z, up], 1),
+    "a pool": lambda m, z, up: F.max_pool2d(up, 2) * F.max_pool2d(z, 2),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_last", [True, False], ids=["channels_last", "nchw"])
+def test_dtypes_after_a_resize_are_those_of_autocast(is_last):
+    """In Dynamo's trace they are not."""
+    for name, then in AFTER_A_RESIZE.items():
+
+        def body(m, x, then=then):
+            z = m.branch(x)
+            return then(m, z, F.interpolate(F.avg_pool2d(z, 2), scale_factor=2))
+
+        plain, x = in_layout(Custom(body).cuda(), torch.randn(4, 4, 8, 8).cuda(), is_last)
+        model = convert_sync_batchnorm(copy.deepcopy(plain), fuse=True, fold="always")
+        with at_any_size(), torch.autocast("cuda", torch.float16):
+            y, expected = model(x), plain(x)
+        assert (y.dtype, y.stride()) == (expected.dtype, expected.stride()), name
+        assert_near(y, expected, torch.bfloat16)
+
+
 def _mobile_on_ranks():
     torch.manual_seed(0)
     rank, parts = torch.distributed.get_rank(), []
@@ -165,9 +203,9 @@ def _mobile_on_ranks():
     model = nn.Sequential(*parts, nn.BatchNorm2d(16))
     model, x = in_layout(randomise(model).cuda(), torch.randn(6, 16, 12, 12).cuda(), True)
     exact = copy.deepcopy(model).double()
-    convert_sync_batchnorm(model, fuse=rank == 0, fold="always")
+    convert_sync_batchnorm(model, fuse=True, fold="always")
     mine, whole = x.split([4, 2])[rank].requires_grad_(), x.double().requires_grad_()
-    with at_any_size(), torch.backends.cudnn.flags(enabled=rank == 0):  # cuDNN would take TF32
+    with at_any_size(), patch.object(_operand, "LARGE_BYTES", rank << 30):
         model(mine).sin().sum().backward()
     exact(whole).sin().sum().backward()
     options = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
@@ -179,7 +217,7 @@ def _mobile_on_ranks():
 @pytest.mark.gpu
 def test_a_rank_that_defers_beside_one_that_does_not(ranks):
     ran = ranks(2, "nccl").run(_mobile_on_ranks)
-    assert ran == [["silu, inside depthwise"] * 2 + [""], [""] * 3]
+    assert ran == [["silu, inside depthwise"] * 2 + [""], ["silu", "silu", ""]]
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ....runtime import _dynamo_private as dynamo
+from ...spatial._layout import in_either_layout
 from .._traced import batch_norm
 from ._spellings import ADDS, POOLS, as_activation, function_of, is_identity
 
@@ -20,6 +21,7 @@ PRODUCERS = {
 }
 # In a node's meta: it runs channels-last whatever the trace shows; it is ours, and allocates.
 IS_LAST, _IS_FRESH = "trainops_is_last", "trainops_is_fresh"
+DTYPE_OF = "trainops_dtype_of"  # if the trace may be wrong: its dtype, or a node that shares it
 # These read their inputs, and return memory of their own.
 _ALLOCATING = {
     *PRODUCERS,
@@ -34,7 +36,7 @@ _VIEWING = {
     *(operator.getitem, torch.flatten, torch.chunk, torch.split, Tensor.chunk, Tensor.split),
     *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unsqueeze, Tensor.expand_as),
     *(Tensor.permute, Tensor.transpose, Tensor.contiguous, Tensor.to, Tensor.float),
-    Tensor.view_as,
+    in_either_layout,
 }
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parents[2]))
 
@@ -47,7 +49,7 @@ def value_of(node: Any) -> Any:
 def form_of(node: Any) -> tuple[Any, ...]:
     """The guards keep sizes that met in one op equal, so those of the trace can stand for all."""
     value = value_of(node)
-    return tuple(map(dynamo.hint, value.shape)), value.dtype, value.device
+    return tuple(map(dynamo.hint, value.shape)), node.meta.get(DTYPE_OF, value.dtype), value.device
 
 
 def layout_of(node: Any) -> list[int]:
@@ -77,6 +79,7 @@ def emit(
     node.meta["stack_trace"] = before.meta.get("stack_trace")
     node.meta["example_value"] = like and value_of(like)
     node.meta.update({_IS_FRESH: True} if is_fresh else {})
+    node.meta.update({DTYPE_OF: like.meta[DTYPE_OF]} if like and DTYPE_OF in like.meta else {})
     return node
 
 
@@ -111,8 +114,8 @@ def is_fresh(node: fx.Node) -> bool:
 
 def is_kept(weight: fx.Node) -> bool:
     """Whether this graph leaves it as it is, for a backward that has a copy of it."""
-    views = [use for use in weight.users if use.target is Tensor.view_as]
-    source: Any = weight.args[0] if weight.target is Tensor.view_as else None
+    views = [use for use in weight.users if use.target is in_either_layout]
+    source: Any = weight.args[0] if weight.target is in_either_layout else None
     is_read = all(is_fresh(use) or use in views for use in uses_of(weight, False))
     return is_read and (source is None or is_kept(source))
 

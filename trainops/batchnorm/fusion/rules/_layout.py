@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ...spatial._layout import to_channels_first, to_channels_last
+from ...spatial._layout import in_either_layout, to_channels_first, to_channels_last
 from ...spatial._operand import HALVES
 from .._traced import batch_norm
 from ._graph import (
+    DTYPE_OF,
     IS_LAST,
     emit,
     first_obstacle,
@@ -56,15 +57,17 @@ def use_channels_last(graph: fx.Graph, is_forced: bool) -> None:
 
 
 def _rewrite(inside: set[fx.Node], kept: set[fx.Node], leaving: set[fx.Node]) -> None:
-    copies: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
+    copies: dict[tuple[fx.Node, Any], fx.Node] = {}
     for node in sorted(inside):
         node.meta[IS_LAST] = True
         is_convolution = function_of(node) in _CONVOLUTIONS
         for x in _activations_of(node):
             if x not in kept:
-                key = x, value_of(node if is_convolution else x).dtype
+                dtype = form_of(node if is_convolution else x)[1]
+                key = x, dtype if isinstance(dtype, torch.dtype) else None
                 if key not in copies or first_obstacle(copies[key], node):
                     copies[key] = emit(node, to_channels_last, *key, like=x)
+                    copies[key].meta[DTYPE_OF] = dtype
                 node.replace_input_with(x, copies[key])
         if is_convolution:
             node.update_arg(1, _weight_for(node))
@@ -80,8 +83,7 @@ def _weight_for(node: fx.Node) -> fx.Node:
     weight: Any = node.args[1]
     if _has_two_layouts(weight):
         return emit(node, to_channels_last, weight, value_of(node).dtype, like=weight)
-    # A view gives the gradient the strides of the weight's sides of 1.
-    return emit(node, Tensor.view_as, weight, weight, like=weight, is_fresh=False)
+    return emit(node, in_either_layout, weight, like=weight, is_fresh=False)
 
 
 def _starts_region(node: fx.Node, is_forced: bool) -> bool:

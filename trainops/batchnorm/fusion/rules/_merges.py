@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from ...spatial._merge import Resize, add, join
-from ...spatial._operand import HALVES
 from ...stages._activations import RELU
 from .._traced import batch_norm
+from ._dtypes import convolves, read_as
 from ._graph import (
-    PRODUCERS,
+    DTYPE_OF,
     emit,
     first_obstacle,
     form_of,
@@ -47,8 +47,10 @@ def rewrite_sums(graph: fx.Graph) -> None:
         if any(map(_is_weight, terms)) or first_obstacle(min([*inner, root]).prev, root, inner):
             continue
         relu = _relu_after(root)
-        dtype = _needed_dtype(relu or root)
-        retarget(root, add, _moved(terms, resizes, root), dtype, relu is not None)
+        deciding = tuple(map(terms.index, _deciding_dtype(root, inner)))
+        if dtype := read_as(relu or root):
+            root.meta[DTYPE_OF] = dtype
+        retarget(root, add, _moved(terms, resizes, root), dtype or deciding, relu is not None)
         if relu is not None:
             relu.replace_all_uses_with(root)
         done.update(gone := {*inner, *resizes, *filter(None, [relu])})
@@ -82,6 +84,11 @@ def _terms_of(node: Any, inner: list[fx.Node]) -> list[fx.Node]:
     return terms
 
 
+def _deciding_dtype(node: Any, inner: list[fx.Node]) -> list[fx.Node]:
+    parts = node.args[:1] if function_of(node) in ADDS_IN_PLACE else node.args
+    return [term for x in parts for term in (_deciding_dtype(x, inner) if x in inner else [x])]
+
+
 def _relu_after(root: fx.Node) -> fx.Node | None:
     user, *others = *root.users, None
     if user is None or len(others) > 1 or user.args[:1] != (root,):
@@ -94,7 +101,7 @@ def rewrite_joins(graph: fx.Graph) -> None:
     cats = [node for node in graph.nodes if _parts_of(node)]
     _extend_earlier(cats)
     resizes = [node for node in graph.nodes if _resize_of(node)]
-    dtypes = {node: _needed_dtype(node) for node in (*cats, *resizes)}
+    dtypes = {node: read_as(node) for node in (*cats, *resizes)}
     layouts = {node: _may_be_last(node) for node in dtypes}
     for node in filter(layouts.get, cats):
         moved = {x for x in _parts_of(node) if _can_move(x, node, [])}
@@ -112,9 +119,7 @@ def _extend_earlier(cats: list[fx.Node]) -> None:
     for node in cats:
         parts = _parts_of(node)
         earlier[parts], prefix = node, earlier.get(parts[:-1])
-        if prefix is None or form_of(prefix)[1:] != form_of(node)[1:]:
-            continue
-        if stays_unchanged(prefix) and not first_obstacle(prefix, node):
+        if prefix and stays_unchanged(prefix) and not first_obstacle(prefix, node):
             node.args, node.kwargs, node.meta[EXTENDS] = ([prefix, parts[-1]], 1), {}, prefix
 
 
@@ -148,28 +153,10 @@ def _moved(terms: Any, resizes: Any, to: fx.Node) -> list[fx.Node]:
     return [emit(to, Resize, *_resize_of(x) or ()) if x in resizes else x for x in terms]
 
 
-def _needed_dtype(node: fx.Node) -> torch.dtype:
-    """Half precision, if autocast makes every reader cast it."""
-    own = value_of(node).dtype
-
-    def read_as(user: fx.Node) -> torch.dtype:
-        if _convolves(user, node):
-            return value_of(user).dtype
-        return _needed_dtype(user) if _parts_of(user) else own
-
-    dtypes = set(map(read_as, uses_of(node, False))) if own == torch.float32 else set()
-    return dtypes.pop() if len(dtypes) == 1 and dtypes <= {*HALVES} else own
-
-
 def _may_be_last(node: fx.Node) -> bool:
     """Also where torch's would not be, if that shows nowhere."""
     users = uses_of(node, False)
-    return is_last(node) or (bool(users) and all(_convolves(u, node) and is_last(u) for u in users))
-
-
-def _convolves(user: fx.Node, x: fx.Node) -> bool:
-    is_input = user.args[:1] == (x,) and x not in (*user.args[1:], *user.kwargs.values())
-    return function_of(user) in PRODUCERS and is_input
+    return is_last(node) or (bool(users) and all(convolves(u, node) and is_last(u) for u in users))
 
 
 def _is_weight(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from .._folding import ALWAYS_FOLDED, UNFUSED
 from .._traced import batch_norm, make_call
 from ._activation import take_activation_after, take_activation_before
 from ._convolution import take_convolution
+from ._dtypes import mark_unknown_dtypes
 from ._graph import emit, name_of, stays_unchanged, uses_of, value_of
 from ._layout import use_channels_last
 from ._match import Match
@@ -60,6 +61,7 @@ def level_of(graph: fx.Graph) -> int:
 def prepare(graph: fx.Graph, level: int) -> None:
     """The rules that decide what a layer finds around it."""
     if level:
+        mark_unknown_dtypes(graph)
         use_channels_last(graph, level == ALWAYS_FOLDED)
         rewrite_sums(graph)
 
