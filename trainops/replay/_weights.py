@@ -84,6 +84,8 @@ class _Convolve(torch.autograd.Function):
         if not needs[1] or max(x.nbytes, dy.nbytes) > _MOST_BYTES_ASIDE:
             dx, dweight, dbias = gradients(*needs[:3])
         else:
+            if dy.dim() == 4 and x.stride(1) == 1:  # or each of the two would copy a slice
+                dy = dy.contiguous(memory_format=torch.channels_last)
             with ctx.lane.aside(dy, x, values):
                 dweight = gradients(False, True, False)[1].to(ctx.dtype)
             dx, _, dbias = gradients(needs[0], False, needs[2])

@@ -79,6 +79,12 @@ def add(terms: Sequence[Term], dtype: torch.dtype | Sequence[int], relu: bool) -
     return total.relu() if relu else total
 
 
+def fork(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x for two readers. The gradient from a `cat` has gaps, which slow torch down in its sum."""
+    is_large = _operand.has_kernels(x) and _operand.is_worthwhile(x.numel() // 8)
+    return _Fork.apply(x) if is_large and x.requires_grad and pitch_of(x) else (x, x)
+
+
 def _promoted(terms: Sequence[Term]) -> torch.dtype:
     def dtype_of(term: Term) -> torch.dtype:
         if not isinstance(term, Resize):
@@ -129,11 +135,11 @@ class _Merge(torch.autograd.Function):
         write, widths = kernels("resize").write_sum, [x.shape[1] for x in values]
         channels = sum(widths) if relu is None else widths[0]
         y = new_image((len(values[0]), channels, *parts.sides), dtype, values[0].device)
+        operands = [each._replace(values=readable(each.values)) for each in parts.operands]
         if relu is None:
-            for out, operand, mode in zip(y.split(widths, 1), *parts[:2], strict=True):
-                write(out, [operand._replace(values=readable(operand.values))], [mode], False)
+            for out, operand, mode in zip(y.split(widths, 1), operands, parts.modes, strict=True):
+                write(out, [operand], [mode], False)
         else:
-            operands = [each._replace(values=dense(each.values)) for each in parts.operands]
             write(y, operands, parts.modes, relu)
         ctx.save_for_backward(*[y] if relu else ())
         ctx.set_materialize_grads(False)
@@ -151,6 +157,24 @@ class _Merge(torch.autograd.Function):
         each = zip(shares, ctx.inputs, ctx.needs_input_grad[3:], strict=True)
         found = [_gradient(g, *form) if is_needed else None for g, form, is_needed in each]
         return None, None, None, *found
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        return x.detach(), x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, first: Any, second: Any) -> Tensor | None:
+        if first is None or second is None:
+            return second if first is None else first
+        if not all(pitch_of(g) and not _operand.needs_torch(g) for g in (first, second)):
+            return first + second
+        total = new_image(first.shape, first.dtype, first.device)
+        operands = [Operand(readable(g)) for g in (first, second)]
+        kernels("resize").write_sum(total, operands, [0, 0], False)
+        return total
 
 
 class _ResizePlanes(torch.autograd.Function):

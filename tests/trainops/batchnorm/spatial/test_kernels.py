@@ -17,7 +17,7 @@ from packaging.version import Version
 from tests.trainops.batchnorm.reference import ACTIVATIONS, assert_near
 from trainops.batchnorm.spatial import _operand
 from trainops.batchnorm.spatial._depthwise import Options, depthwise
-from trainops.batchnorm.spatial._merge import Resize, add, join
+from trainops.batchnorm.spatial._merge import Resize, add, fork, join
 from trainops.batchnorm.spatial._operand import Operand
 from trainops.batchnorm.spatial._pool import Window, pool
 from trainops.batchnorm.stages._activations import parse_activation
@@ -127,6 +127,16 @@ def check_sums(device, dtype, seeds):
         make.compare(y, expected * (y > 0) if seed % 3 else expected, "Merge", seed % 4 == 2)
 
 
+def check_forks(device, dtype, seeds):
+    for seed in seeds:
+        make = Maker(seed, device, dtype)
+        (x, twin), (other, twin_other) = (make.tensor(2, n, 3, 5) for n in (8, 4 + 4 * seed))
+        first, second = fork(x)
+        assert "Fork" in type(first.grad_fn).__name__
+        y = join([first, other, second * 2], dtype, True)
+        make.compare(y, torch.cat([twin, twin_other, twin * 2], 1), "Merge", seed == 3)
+
+
 WINDOWS = [
     Window((2, 2), (2, 2), (0, 0), False, True),
     Window((3, 3), (2, 2), (1, 1), True, True),
@@ -200,6 +210,7 @@ def interpreted():
         check_joins("cpu", torch.float32, range(10))
         check_planes("cpu", torch.float16, range(2))
         check_sums("cpu", torch.float32, range(3))
+        check_forks("cpu", torch.float32, range(4))
         check_pools("cpu", torch.float16, range(7))
         check_depthwise("cpu", torch.float32, range(5), largest=7)
         check_hard_values("cpu", torch.float16)
@@ -228,10 +239,11 @@ def test_in_tritons_interpreter():
         (check_joins, 32),
         (check_planes, 4),
         (check_sums, 6),
+        (check_forks, 4),
         (check_pools, 14),
         (check_depthwise, 14),
     ],
-    ids=["joins", "planes", "sums", "pools", "depthwise"],
+    ids=["joins", "planes", "sums", "forks", "pools", "depthwise"],
 )
 def test_on_a_gpu(check, count, dtype):
     with at_any_size():

@@ -74,7 +74,7 @@ def stem(inputs=8):
 
 # Each with its input, and the calls that its graph must have.
 MODELS = {
-    "unet": (lambda: UNet(3, 2), (3, 16, 16), {"join": 2, "pool": 2, "defer": 4, "interpolate": 0}),
+    "unet": (lambda: UNet(3, 2), (3, 16, 16), {"join": 2, "pool": 2, "defer": 4, "fork": 2}),
     "unet3d": (lambda: UNet(2, 3), (3, 4, 8, 8), {"join": 1, "pool": 1, "defer": 2}),
     "repvgg": (lambda: nn.Sequential(stem(), RepVggBlock(8, 8)), (8, 9, 9), {"add": 1, "defer": 3}),
     "hrnet": (Branches, (8, 16, 16), {"add": 3, "Resize": 3}),

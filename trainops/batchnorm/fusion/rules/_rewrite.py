@@ -14,6 +14,7 @@ from .._traced import batch_norm, make_call
 from ._activation import take_activation_after, take_activation_before
 from ._convolution import take_convolution
 from ._dtypes import mark_unknown_dtypes
+from ._forks import find_forks, insert_fork
 from ._graph import emit, name_of, stays_unchanged, uses_of, value_of
 from ._layout import use_channels_last
 from ._match import Match
@@ -74,6 +75,7 @@ def fuse_graph(graph: fx.Graph, level: int = UNFUSED) -> None:
     if level:
         rewrite_joins(graph)
         rewrite_windows(graph, {n for own in matches for n in own.taken}, level == ALWAYS_FOLDED)
+        forks = find_forks(graph)
         take_moments(matches)
         for own in matches:
             own.defers = can_defer(own)
@@ -90,6 +92,8 @@ def fuse_graph(graph: fx.Graph, level: int = UNFUSED) -> None:
     for node in sorted((n for own in matches for n in (own.node, *own.taken)), reverse=True):
         graph.erase_node(node)
     if level:
+        for each in forks:
+            insert_fork(*each)
         rewrite_squeeze_excite(graph)
 
 

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     columns: int  # of outputs or cells in a strip
     lanes: int  # channels of a thread
     programs: int  # for each multiprocessor
+    stages: int = 3  # rows on their way at once
 
 
 # By (K, S). From `python -m benchmarks.depthwise_tiles`.
@@ -85,7 +86,7 @@ def _forward_kernel(
     y, x, affine, taps, bias, moments, groups, height, width, out_h, out_w, pad_h, pad_w, step_h,
     step_w, strips, across, down, length, stride, K: tl.constexpr, S: tl.constexpr,
     COLUMNS: tl.constexpr, V: tl.constexpr, STRIPS: tl.constexpr, BLOCK: tl.constexpr,
-    CURVE: tl.constexpr, SLOPE: tl.constexpr,
+    STAGES: tl.constexpr, CURVE: tl.constexpr, SLOPE: tl.constexpr,
 ):  # fmt: skip
     M: tl.constexpr = (K + S - 1) // S
     channels = groups * V
@@ -107,7 +108,7 @@ def _forward_kernel(
         waiting = ()  # the outputs of the last M - 1 cells
         for _ in tl.static_range((M - 1) * COLUMNS):
             waiting += (zero,)
-        for cell in range(length + M - 1):
+        for cell in tl.range(length + M - 1, num_stages=STAGES):
             values = ()
             for r in tl.static_range(S):
                 h = phase_h - pad_h + step_h * (S * (first_h + cell) + r)
@@ -177,7 +178,7 @@ def _backward_kernel(
     dx, x, affine, taps, dy, dtaps, groups, height, width, out_h, out_w, pad_h, pad_w, step_h,
     step_w, strips, across, down, length, stride, K: tl.constexpr, S: tl.constexpr,
     COLUMNS: tl.constexpr, V: tl.constexpr, STRIPS: tl.constexpr, BLOCK: tl.constexpr,
-    CURVE: tl.constexpr, SLOPE: tl.constexpr,
+    STAGES: tl.constexpr, CURVE: tl.constexpr, SLOPE: tl.constexpr,
 ):  # fmt: skip
     """An input meets the same gradients for its own gradient and for the weights'."""
     M: tl.constexpr = (K + S - 1) // S
@@ -202,13 +203,17 @@ def _backward_kernel(
             above += _load_gradients(
                 own_dy, out_top - m * step_h, out_left, out_h, out_w, step_w, channels, is_own, SPAN
             )
-        for cell in range(length):
+        for cell in tl.range(length, num_stages=STAGES):
             o = out_top + cell * step_h
             window = _load_gradients(
                 own_dy, o, out_left, out_h, out_w, step_w, channels, is_own, SPAN
             )
             window += above
-            above = window[: (M - 1) * SPAN]
+            above = ()
+            for i in tl.static_range((M - 1) * SPAN):
+                above += (
+                    window[i] + 0.0,
+                )  # Triton loads ahead only if no value is merely passed on
             places, masks, values = (), (), ()
             for i in tl.static_range(S * S * COLUMNS):
                 h = phase_h - pad_h % S + step_h * (S * (first_h + cell) + i // (S * COLUMNS))
@@ -238,6 +243,7 @@ class _Plan(NamedTuple):
     programs: int
     parts: int  # programs that share a channel
     arguments: tuple[int, ...]
+    registers: int
 
 
 def forward(
@@ -250,7 +256,15 @@ def forward(
     if with_moments:
         moments = y.new_empty(plan.parts, 1 + 2 * y.shape[1], dtype=torch.float64)
     pointers = y, x, affine_of(operand), taps, bias, moments
-    launch(_forward_kernel, plan.programs, x, *pointers, *plan.arguments, *curve_of(operand))
+    launch(
+        _forward_kernel,
+        plan.programs,
+        x,
+        *pointers,
+        *plan.arguments,
+        *curve_of(operand),
+        maxnreg=plan.registers,
+    )
     return moments
 
 
@@ -262,7 +276,15 @@ def backward(dx: Tensor, dy: Tensor, operand: Operand, taps: Tensor, options: An
     plan = _plan(x.shape, dy.shape, cells, len(taps), *options, tile, x.device)
     dtaps = x.new_empty(plan.parts, *taps.shape, dtype=torch.float32)
     pointers = dx, x, affine_of(operand), taps, dy, dtaps
-    launch(_backward_kernel, plan.programs, x, *pointers, *plan.arguments, *curve_of(operand))
+    launch(
+        _backward_kernel,
+        plan.programs,
+        x,
+        *pointers,
+        *plan.arguments,
+        *curve_of(operand),
+        maxnreg=plan.registers,
+    )
     return dtaps
 
 
@@ -298,5 +320,7 @@ def _plan(
     down, parts = dilation[0] * -(-rows // length), min(count_tiles(length), most_parts)
     sizes = channels // lanes, *inputs[2:], *outputs[2:], *padding, *dilation
     strips = images * down * across, across, down, length, parts
-    constants = size, stride, tile.columns, lanes, together, block
-    return _Plan(parts * blocks, parts, (*sizes, *strips, *constants))
+    constants = size, stride, tile.columns, lanes, together, block, tile.stages
+    return _Plan(
+        parts * blocks, parts, (*sizes, *strips, *constants), min(255, 64 // tile.programs * 8)
+    )

@@ -23,7 +23,7 @@ from ._tiles import (
 )
 
 _SAME, _NEAREST, _EXACT, _LINEAR, _ALIGNED = map(tl.constexpr, range(len(MODES)))
-_SIZES = "rows", "groups", "from_groups", "to_groups", "depth", "height", "width"
+_SIZES = "rows", "groups", "depth", "height", "width"
 
 
 @triton.jit
@@ -49,10 +49,11 @@ def _sources(o, size, scale, MODE: tl.constexpr):
 
 @triton.jit
 def _resized(
-    source, terms, geometry, at, pitch, MODE: tl.constexpr, CURVE: tl.constexpr,
+    source, terms, geometry, at, V: tl.constexpr, MODE: tl.constexpr, CURVE: tl.constexpr,
     SLOPE: tl.constexpr, SIDES: tl.constexpr,
 ):  # fmt: skip
     is_in, channel, pixel, image, d, h, w = at
+    pitch = tl.cast(geometry[6], tl.int32) * V
     if MODE == _SAME:
         total = activated(tl.load(source + pixel * pitch + channel, is_in), terms, CURVE, SLOPE)
     else:
@@ -78,9 +79,9 @@ def _resized(
 
 
 # Triton would compile again for sizes that are 1 or a multiple of 16. So a tuple's are floats.
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "to_groups"])
 def _sum_kernel(
-    out, sources, affines, geometries, rows, groups, from_groups, to_groups, depth, height, width,
+    out, sources, affines, geometries, rows, groups, to_groups, depth, height, width,
     MODES: tl.constexpr, CURVES: tl.constexpr, SLOPES: tl.constexpr, RELU: tl.constexpr,
     SIDES: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -88,7 +89,7 @@ def _sum_kernel(
     for i in tl.static_range(len(sources)):
         terms = load_affine(affines[i], at[1], groups * V, CURVES[i])
         value = _resized(
-            sources[i], terms, geometries[i], at, from_groups * V, MODES[i], CURVES[i], SLOPES[i],
+            sources[i], terms, geometries[i], at, V, MODES[i], CURVES[i], SLOPES[i],
             SIDES,
         )  # fmt: skip
         if i == 0:
@@ -101,14 +102,18 @@ def _sum_kernel(
 
 
 def write_sum(out: Tensor, operands: Sequence[Operand], modes: Sequence[int], relu: bool) -> None:
-    """`out` may be a slice of channels, and so may a single operand."""
+    """Each tensor may be a slice of channels."""
     sources, sides = tuple(operand.values for operand in operands), sides_of(out)
     width = group_width(out, *sources)
     geometries = tuple(
-        (*map(float, sides_of(x)), *map(_scale, sides_of(x), sides, [mode] * 3))
+        (
+            *map(float, sides_of(x)),
+            *map(_scale, sides_of(x), sides, [mode] * 3),
+            pitch_of(x) / width,
+        )
         for x, mode in zip(sources, modes, strict=True)
     )
-    rows, widths = out.numel() // width, (out.shape[1], pitch_of(sources[0]), pitch_of(out))
+    rows, widths = out.numel() // width, (out.shape[1], pitch_of(out))
     launch(
         *(_sum_kernel, -(-rows // ROWS), out),
         *(out, sources, tuple(map(affine_of, operands)), geometries),
@@ -142,9 +147,7 @@ def _weight(o, i, size, outputs, scale, MODE: tl.constexpr):
     return tl.where(o < outputs, weight, 0.0)
 
 
-@triton.jit(
-    do_not_specialize=[*_SIZES[:3], *_SIZES[4:], "out_d", "out_h", "out_w", "ds", "hs", "ws"]
-)
+@triton.jit(do_not_specialize=[*_SIZES, "from_groups", "out_d", "out_h", "out_w", "ds", "hs", "ws"])
 def _gather_kernel(
     dx, dy, scales, inverses, rows, groups, from_groups, depth, height, width, out_d, out_h, out_w,
     ds, hs, ws, MODE: tl.constexpr, BATCH: tl.constexpr, SIDES: tl.constexpr, V: tl.constexpr,
