@@ -25,7 +25,7 @@ SHAPES = {
     (5, 1): [(240, 28), (672, 14), (1152, 7)],
     (5, 2): [(144, 56), (672, 14)],
 }
-TILES = [Tile(*each) for each in itertools.product((2, 4), (2, 4), (2, 3, 4), (1, 3, 5))]
+TILES = [Tile(*each) for each in itertools.product((2, 4), (2, 4), (2, 3, 4), (1, 3))]
 _REPEATS = 4
 
 
@@ -40,7 +40,9 @@ def _step(is_forward: bool, size: int, stride: int, channels: int, side: int, de
     operand = Operand(x, x.new_ones(3, channels).float(), SILU) if defers else Operand(x)
     if is_forward:
         return functools.partial(_depthwise.forward, y, operand, taps, None, options, True)
-    return functools.partial(_depthwise.backward, dx, y, operand, taps, options)
+    return functools.partial(
+        _depthwise.backward, dx, torch.empty_like(taps), y, operand, taps, options
+    )
 
 
 def measure(is_forward: bool, kind: tuple[int, int], tiles: list[Tile]) -> list[dict[str, Any]]:

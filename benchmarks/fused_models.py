@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .jobs import alone, side_by_side
-from .measure import nccl_group, wall_times
+from .measure import nccl_group, paced_gpu_time, wall_times
 from .networks import with_pixel_loss, workloads
 from .table import Table
 from .workloads import Workload, training
@@ -15,7 +15,7 @@ from .workloads import Workload, training
 _WARM_UP = 6
 
 
-def measure(workload: Workload) -> list[dict[str, Any]]:
+def measure(workload: Workload) -> list[list[dict[str, Any]]]:
     torch.backends.cudnn.benchmark = True
     rows = {str(workload): workload}
     if coarse := with_pixel_loss(workload):
@@ -28,12 +28,14 @@ def measure(workload: Workload) -> list[dict[str, Any]]:
     torch.cuda.empty_cache()
     with alone():
         times = {name: 1e3 * time for name, time in wall_times(steps, 3, 8).items()}
-    peers = {name: times[name] for name in ("BatchNorm2d", "compiled")}
-    return [
-        {"step": row, "trainops": times[row], **peers}
-        | {f"{name} / trainops": time / times[row] for name, time in peers.items()}
-        for row in rows
-    ]
+        own = {name: 1e3 * paced_gpu_time(step, rounds=3) for name, step in steps.items()}
+    return [[_row(name, each) for name in rows] for each in (times, own)]
+
+
+def _row(name: str, times: dict[str, float]) -> dict[str, Any]:
+    peers = {peer: times[peer] for peer in ("BatchNorm2d", "compiled")}
+    ratios = {f"{peer} / trainops": time / times[name] for peer, time in peers.items()}
+    return {"step": name, "trainops": times[name], **peers, **ratios}
 
 
 def run() -> list[Table]:
@@ -47,8 +49,13 @@ def run() -> list[Table]:
             "BatchNorm2d under torch.compile. Segmenters take pictures of 512 x 512 and torch's "
             'loss, but for trainops in the rows that say "pixel loss". YOLO has Ultralytics\' own '
             "loss, which waits for the GPU.",
-            [row for rows in found for row in rows],
-        )
+            [row for rows, _ in found for row in rows],
+        ),
+        Table(
+            "The same steps when the host is ahead of the GPU: milliseconds",
+            "A step that took longer above is bound by the host.",
+            [row for _, rows in found for row in rows],
+        ),
     ]
 
 

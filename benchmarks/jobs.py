@@ -33,32 +33,37 @@ def alone() -> Iterator[None]:
     """Inside, no other job on this machine runs, also of another benchmark."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    _lock(fcntl.LOCK_UN)
-    _lock(fcntl.LOCK_EX)
+    _lock("queue", fcntl.LOCK_SH)
+    _lock("work", fcntl.LOCK_UN)
+    _lock("work", fcntl.LOCK_EX)
     try:
         yield
     finally:
-        _lock(fcntl.LOCK_UN)
+        _lock("work", fcntl.LOCK_UN)
+        _lock("queue", fcntl.LOCK_UN)
 
 
 def _run(job: Callable[[], Row]) -> Row:
-    _lock(fcntl.LOCK_SH)
+    _lock("work", fcntl.LOCK_SH)
     try:
         print(f"\n{(row := job())}", file=sys.stderr, flush=True)  # the whole run takes minutes
         return row
     finally:
-        _lock(fcntl.LOCK_UN)
+        _lock("work", fcntl.LOCK_UN)
+        # While a process gives up its GPU, the others' calls to CUDA take up to twice as long.
+        _lock("queue", fcntl.LOCK_EX)
+        _lock("queue", fcntl.LOCK_UN)
 
 
 def _width() -> int:
     return int(os.environ.get(VARIABLE, 1))
 
 
-def _lock(operation: int) -> None:
+def _lock(name: str, operation: int) -> None:
     if _width() > 1:
-        fcntl.flock(_lock_file(), operation)
+        fcntl.flock(_lock_file(name), operation)
 
 
 @functools.cache
-def _lock_file() -> IO[str]:
-    return Path(tempfile.gettempdir(), f"trainops-benchmarks-{os.getuid()}.lock").open("a")
+def _lock_file(name: str) -> IO[str]:
+    return Path(tempfile.gettempdir(), f"trainops-benchmarks-{os.getuid()}.{name}").open("a")

@@ -80,7 +80,7 @@ def defer(call: Call, readers: str) -> tuple[Tensor, Tensor | None]:
 
 def extend_moments(x: Tensor, earlier: Tensor | None) -> Tensor | None:
     """This rank's, where `earlier` has those of its first channels. That takes four launches."""
-    if not has_kernels(x) or x.nbytes < 4 * _operand.LARGE_BYTES:
+    if not has_kernels(x) or x.nbytes < 2 * _operand.LARGE_BYTES:
         return None
     known = 0 if earlier is None else earlier.shape[1] // 2
     row = stages_for(x).collect_moments(x.detach()[:, known:], None)[None]

@@ -61,7 +61,7 @@ class _Depthwise(torch.autograd.Function):
         with_moments: bool,
     ) -> tuple[Tensor, Tensor | None]:
         y = new_image((*x.shape[:2], *options.sides(x, weight.shape[2])), x.dtype, x.device)
-        taps = x.new_empty(*weight.shape[2:], len(weight)).copy_(_as_taps(weight))
+        taps = x.new_empty(*weight.shape[2:], len(weight)).copy_(weight[:, 0].permute(1, 2, 0))
         operand = Operand(x, affine, activation)
         moments = kernels("depthwise").forward(y, operand, taps, bias, options, with_moments)
         ctx.save_for_backward(x, affine, taps)
@@ -78,19 +78,14 @@ class _Depthwise(torch.autograd.Function):
         operand = Operand(dense(x), affine, ctx.activation)  # a hook may have changed its layout
         if _operand.needs_torch(dy):
             copy = with_values(weight, taps.permute(2, 0, 1)[:, None])
+            (stride, padding, step), inputs = ctx.options, [operand.stored(), copy]
             dx, dweight = _operand.differentiate(
-                lambda z, w: F.conv2d(z, w, None, *ctx.options, len(w)),
-                [operand.stored(), copy],
-                dy,
+                lambda z, w: F.conv2d(z, w, None, stride, padding, step, len(w)), inputs, dy
             )
         else:
-            dx = torch.empty_like(operand.values)
-            parts = kernels("depthwise").backward(dx, dense(dy), operand, taps, ctx.options)
-            dweight = torch.empty_strided(weight.shape, weight.stride(), device=x.device)
-            torch.sum(parts, 0, out=_as_taps(dweight))
+            dx, dweight = torch.empty_like(operand.values), weight.new_empty(weight.shape)
+            if weight.is_contiguous():  # DDP wants it to share the stride of the side of 1
+                dweight = dweight.as_strided(weight.shape, weight.stride())
+            kernels("depthwise").backward(dx, dweight, dense(dy), operand, taps, ctx.options)
         dbias = dy.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         return dx, dweight, dbias, None, None, None, None
-
-
-def _as_taps(weight: Tensor) -> Tensor:
-    return weight[:, 0].permute(1, 2, 0)

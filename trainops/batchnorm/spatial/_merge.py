@@ -110,7 +110,7 @@ def _plain(term: Term) -> Tensor:
 
 def _parts(terms: Sequence[Term]) -> _Parts | None:
     """If the kernels can take them."""
-    operands, modes, sides = [], [], ()
+    operands, modes = [], []
     for term in terms:
         operand = as_operand(term.input if isinstance(term, Resize) else term)
         x, mode = operand.values, "same"

@@ -16,10 +16,10 @@ from ..stages._checks import is_untraced
 MODES = "same", "nearest", "nearest-exact", "linear", "aligned"
 HALVES = torch.float16, torch.bfloat16
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-# From `python -m benchmarks spatial`. Below it torch's kernels are as fast, and cost the host less.
+# Below this any kernel takes as long as its launch, and torch's cost the host less.
 FEWEST_VALUES = 1 << 17
 # From here on, a pass over a tensor takes longer than the small kernel that stands in for it.
-LARGE_BYTES = 8 << 20
+LARGE_BYTES = 16 << 20
 
 
 class Operand(NamedTuple):

@@ -24,7 +24,7 @@ class Window(NamedTuple):
         function: Any = functions[len(self.size) - 2]
         return function(x, *self[:3], ceil_mode=self.ceil_mode)
 
-    def count(self, x: Tensor) -> list[int]:
+    def sides(self, x: Tensor) -> list[int]:
         """The last window begins before the padding does."""
         return [
             min((side + 2 * pad - size + self.ceil_mode * (step - 1)), side + pad - 1) // step + 1
@@ -36,7 +36,7 @@ def pool(source: Tensor | Operand, window: Window) -> Tensor:
     operand = as_operand(source)
     x = operand.values
     is_taken = _operand.has_kernels(x) and x.shape[1] > 1 and pitch_of(x)
-    if is_taken and _operand.is_worthwhile(x.numel()) and min(window.count(x)) > 0:
+    if is_taken and _operand.is_worthwhile(x.numel()) and min(window.sides(x)) > 0:
         return _Pool.apply(x, operand.affine, operand.activation, window)
     return window.over(operand.stored())
 
@@ -44,7 +44,7 @@ def pool(source: Tensor | Operand, window: Window) -> Tensor:
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, affine: Any, activation: Any, window: Window) -> Tensor:
-        y = new_image((*x.shape[:2], *window.count(x)), x.dtype, x.device)
+        y = new_image((*x.shape[:2], *window.sides(x)), x.dtype, x.device)
         places = torch.empty_like(y, dtype=torch.uint8) if window.is_max else None
         kernels("pool").pool(y, Operand(x, affine, activation), places, window[:3])
         ctx.save_for_backward(places)

@@ -4,7 +4,7 @@ A dilation of d makes d x d undilated convolutions, each over every d-th row and
 stride S, a cell is S x S inputs, and meets M x M outputs, where M = ceil(K / S).
 """
 
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment,var-annotated"
 
 import functools
 import math
@@ -28,15 +28,15 @@ class Tile(NamedTuple):
 
 # By (K, S). From `python -m benchmarks.depthwise_tiles`.
 FORWARD = {
-    (3, 1): Tile(4, 4, 4),
-    (3, 2): Tile(2, 4, 4),
-    (5, 1): Tile(4, 2, 4),
-    (5, 2): Tile(4, 2, 4),
+    (3, 1): Tile(4, 4, 3),
+    (3, 2): Tile(2, 4, 3),
+    (5, 1): Tile(4, 2, 3),
+    (5, 2): Tile(4, 2, 3),
 }
 BACKWARD = {
-    (3, 1): Tile(4, 2, 4),
+    (3, 1): Tile(2, 4, 3),
     (3, 2): Tile(2, 2, 4),
-    (5, 1): Tile(4, 2, 2),
+    (5, 1): Tile(2, 2, 2),
     (5, 2): Tile(2, 2, 2),
 }
 _THREADS = 128
@@ -239,6 +239,16 @@ def _backward_kernel(
         tl.store(at, tl.sum(found[tap], 0), own < channels)
 
 
+@triton.jit(do_not_specialize=["parts", "channels"])
+def _sum_parts_kernel(dweight, dtaps, parts, channels, TAPS: tl.constexpr):
+    column, row = tl.program_id(0) * 32 + tl.arange(0, 32), tl.arange(0, 128)[:, None]
+    total, is_in = tl.zeros((128, 32), tl.float32), column < TAPS * channels
+    for start in range(0, parts, 128):
+        at = dtaps + (start + row) * TAPS * channels + column[None, :]
+        total += tl.load(at, (start + row < parts) & is_in[None, :], 0.0)
+    tl.store(dweight + column % channels * TAPS + column // channels, tl.sum(total, 0), is_in)
+
+
 class _Plan(NamedTuple):
     programs: int
     parts: int  # programs that share a channel
@@ -268,8 +278,9 @@ def forward(
     return moments
 
 
-def backward(dx: Tensor, dy: Tensor, operand: Operand, taps: Tensor, options: Any) -> Tensor:
-    """Gives parts whose sum is the gradient of `taps`."""
+def backward(
+    dx: Tensor, dweight: Tensor, dy: Tensor, operand: Operand, taps: Tensor, options: Any
+) -> None:
     (stride, padding, _), x = options, operand.values
     cells = tuple(-(-(n + p % stride) // stride) for n, p in zip(x.shape[2:], padding, strict=True))
     tile = BACKWARD[len(taps), stride]
@@ -285,7 +296,8 @@ def backward(dx: Tensor, dy: Tensor, operand: Operand, taps: Tensor, options: An
         *curve_of(operand),
         maxnreg=plan.registers,
     )
-    return dtaps
+    sizes = plan.parts, x.shape[1], len(taps) ** 2
+    launch(_sum_parts_kernel, -(-taps.numel() // 32), x, dweight, dtaps, *sizes)
 
 
 @functools.lru_cache(4096)

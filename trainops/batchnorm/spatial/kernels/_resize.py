@@ -1,6 +1,6 @@
 """A sum of resized tensors, and the gradient of a resize. The places are torch's, in fp32."""
 
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment,var-annotated"
 
 import math
 from collections.abc import Sequence
