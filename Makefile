@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # NCCL looks for kernels that it may lack, and the sanitizer would count each miss.
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=trainops \
-	$(foreach k,statistics merge exponentials,--kernel-name kne=_$(k)_kernel) \
+	$(foreach k,statistics merge exponentials sum gather pool unpool forward backward sum_parts,--kernel-name kne=_$(k)_kernel) \
 	--launch-timeout 0 --report-api-errors no --error-exitcode 1
 
 PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 20
