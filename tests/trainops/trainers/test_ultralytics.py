@@ -89,3 +89,36 @@ def test_it_trains_as_ultralytics_does_and_resumes(folder, device):
     # Its ranks get the callbacks in a pickle.
     prepare = pickle.loads(pickle.dumps(model.callbacks["on_pretrain_routine_end"]))
     assert any("trainops" in getattr(each, "func", each).__module__ for each in prepare)
+
+
+@pytest.mark.gpu
+def test_the_ranks_that_it_launches_share_their_statistics(folder):
+    from ultralytics import YOLO
+    from ultralytics.models.yolo.detect import DetectionTrainer
+
+    from trainops.trainers.ultralytics import attach
+
+    class TwoRanksOnOneGpu(DetectionTrainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.world_size, self.ddp = 2, "LOCAL_RANK" not in os.environ
+
+        def _setup_ddp(self):
+            os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo")
+            self.args.device = "0,0"
+            super()._setup_ddp()
+
+    def look(trainer):
+        seen = trainer.model.state_dict(), str(trainops.fusion_report(trainer.model))
+        torch.save(seen, folder / f"rank{os.environ['RANK']}.pt")
+
+    model = attach(YOLO(folder / "network.yaml", "detect"))
+    model.add_callback("on_train_epoch_end", look)
+    settings = {"data": folder / "data.yaml", "imgsz": 64, "batch": 4, "epochs": 3, "workers": 0}
+    options = {"project": folder, "name": "ranks", "plots": False, "amp": "bf16", "device": 0}
+    model.train(trainer=TwoRanksOnOneGpu, **settings, **options)
+    (first, report), (second, _) = (torch.load(folder / f"rank{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert "silu" in report and ": replayed" in report, report
+    with zipfile.ZipFile(folder / "ranks/weights/last.pt") as file:
+        assert b"trainops" not in file.read(file.namelist()[0])

@@ -46,8 +46,8 @@ def convert_sync_batchnorm(
 
     Args:
         process_group: The ranks to synchronise. With None, a layer that has a group keeps it.
-        fuse: Also runs the activations, residual additions and max pools that follow a layer in
-            its kernels. `fused_layers` tells which.
+        fuse: Also runs the activations, additions, pools, resizes and depthwise convolutions around
+            a layer in kernels of ours. `fused_layers` and `fusion_report` tell which.
         fold: With `fuse`, also folds a layer into the 1x1 convolution before it, where that is
             faster: `folded_layers` tells which. False never does; "always" does wherever it can.
         group_size: Synchronises each run of that many ranks, or with "node" each machine. "world"

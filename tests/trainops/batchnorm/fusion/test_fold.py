@@ -277,3 +277,19 @@ def test_an_activation_before_the_layer_and_a_compiled_pool(activation, compiles
     names = ["relu(", "gelu(", "mish(", "hardtanh(", "max_pool2d("]
     assert [name for name in names for graph in graphs if name in graph] == []
     assert unfused_activations(model, x) == 0
+
+
+@PLACES
+def test_a_write_through_data_before_backward_changes_no_gradient(device, dtype):
+    """They are those of the forward that ran, as under torch's autocast."""
+    model = randomise(Tail(8, 32, bias=True)).to(device, dtype if device == "cpu" else None)
+    convert_sync_batchnorm(model, fuse=True, fold="always")
+    tensors, written = inputs_for(model, (3, 5, 5), device, dtype), copy.deepcopy(model)
+
+    def forward_and_write(*inputs):
+        y = written(*inputs)
+        written.conv.weight.data.neg_(), written.conv.bias.data.add_(1)
+        return y
+
+    torch.testing.assert_close(step(written, *tensors, forward_and_write), step(model, *tensors))
+    assert folded_layers(written) == ["bn"]
