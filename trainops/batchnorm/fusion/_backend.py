@@ -10,14 +10,13 @@ from torch.utils.checkpoint import checkpoint
 from ...runtime import _dynamo_private as dynamo
 from ...runtime import _torch_private as private
 from .rules._graph import line_of, name_of
-from .rules._rewrite import fuse_graph, level_of
+from .rules._rewrite import fuse_graph
 
 
-def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def compile_graph(module: fx.GraphModule, inputs: list[Any], is_fused: bool) -> Callable[..., Any]:
     for tensor in inputs:
         if isinstance(tensor, Tensor) and type(tensor) not in (Tensor, nn.Parameter):
             raise NotImplementedError(f"it computes with a {type(tensor).__name__}")
-    level = max(level_of(part.graph) for part in _graphs(module))
     for part in _graphs(module):
         for node in part.graph.nodes:
             if dynamo.is_checkpoint(node):  # which only a compiler would act on
@@ -25,7 +24,7 @@ def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., An
                 node.target, node.args = run_checkpoint, (given or [0], *node.args)
             elif dynamo.is_higher_order(node):
                 raise NotImplementedError(f"it calls {name_of(node)}")
-        fuse_graph(part.graph, level)
+        fuse_graph(part.graph, is_fused)
         part.recompile()
     return runner(module, module.forward)
 

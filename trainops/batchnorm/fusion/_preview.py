@@ -12,7 +12,7 @@ from ...runtime import _torch_private as private
 from ..paths._call import Outcome
 from ..paths._sites import SITES, Site, site_of
 from ._tracer import TRACER, first_graph, without_loop
-from .rules._rewrite import find_matches, level_of, prepare
+from .rules._rewrite import find_matches, prepare
 
 _MOST_GUESSES = 4
 _SIDES = {0: (), 1: (256,), 2: (64, 64), 3: (16, 32, 32)}
@@ -41,7 +41,7 @@ def _trace(module: nn.Module, args: list[Tensor], found: dict[Site, Outcome]) ->
     def see(traced: fx.GraphModule, inputs: list[Any]) -> None:
         whole.append(not getattr(traced.compile_subgraph_reason, "graph_break", True))
         keys = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        prepare(traced.graph, level_of(traced.graph))
+        prepare(traced.graph)
         for own in find_matches(traced.graph):
             outcome, site = own.final_call().outcome, site_of(keys.get(own.call.key))
             is_cut = not (whole[0] or outcome.pattern)  # a part may yet show more

@@ -22,7 +22,6 @@ from ..spatial import _operand
 from ..spatial._operand import has_kernels, pitch_of
 from ..stages._activations import CURVES, IDENTITY, LINEAR, Activation, activate
 from ..stages._checks import is_untraced
-from ..stages._fold import Convolution
 from ..stages._pool import max_pool
 from . import _folding
 
@@ -125,9 +124,6 @@ def _with_source(call: Call) -> Call:
     if not _folds(call, *convolution):
         x = convolve(x, weight, bias, stride)
         return _without(call, "conv", x=x, convolution=None)
-    if not x.is_cuda:  # backward computes the output again, and the kernels too keep a copy
-        copies = weight.clone(), None if bias is None else bias.clone()
-        call = call._replace(convolution=Convolution(*copies))
     if stride > 1:
         x = _folding.subsample(x, stride)
     return call._replace(x=x if x.dtype == dtype else x.to(dtype))

@@ -212,7 +212,7 @@ def _compile(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
     captured = {id(p) for part in parts if part.is_active() for p in part.module.parameters()}
     if not captured.isdisjoint(map(id, inputs)):
         raise RuntimeError("a part of it is captured")
-    fused = compile_graph(graph, inputs)
+    fused = compile_graph(graph, inputs, TRACER in vars(_thread.visit.module))
 
     def run(*args: Any) -> Any:
         visit = _thread.visit

@@ -97,7 +97,7 @@ class _Passes(torch.autograd.Function):
                 options = first.group, first.key, list(first.outcome)
                 results = [_OPS.forward.default(*options, *_operands(first))]
         for call, (y, moments, *kept) in zip(calls, results, strict=True):
-            gate = None if call.convolution and kept else _gate(y, call)
+            gate = None if call.convolution and y.is_cuda else _gate(y, call)
             saved += [*call.inputs()[:-1], gate, call.mask, moments, *kept]
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(results[0][1])
@@ -181,7 +181,7 @@ def _(
 ) -> Any:
     call = call_of(*rest)._replace(group=group, key=key, batch_statistics=is_batch)
     if (handle := handle_for(call)) is None or call.mask is not None:
-        return [g for g in _passes.backward([dy], [moments], [call])[0] if g is not None]
+        return [g for g in _passes.backward([dy], [moments], [call], *kept)[0] if g is not None]
     return native_op("backward")(
         dy, call.x, call.residual, moments, kept, *rest[3:], handle, is_batch
     )
@@ -212,6 +212,8 @@ def _(group: Any, key: Any, outcome: Any, *operands: Any) -> list[Tensor]:
             kept.append(
                 x.new_empty(x.numel() // inputs, (outputs + 31) // 32 * 4, dtype=torch.uint8)
             )
+    elif call.convolution is not None:
+        kept = [x.new_empty(outputs, inputs + 1)]
     return [y, x.new_empty(1 + 2 * outputs, dtype=torch.float64), *kept]
 
 

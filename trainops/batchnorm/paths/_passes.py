@@ -29,8 +29,8 @@ def stages_for(x: Tensor) -> Any:
     return _arithmetic
 
 
-def forward(calls: Sequence[Call]) -> list[tuple[Tensor, Tensor]]:
-    """(y, global moments) for each."""
+def forward(calls: Sequence[Call]) -> list[tuple[Tensor, ...]]:
+    """(y, global moments) for each, and what a folded layer keeps."""
     first, stages = calls[0], stages_for(calls[0].x)
     if first.group is None or group_of(first.group).size() == 1:
         check_count(sum(call.x.numel() for call in calls) // first.x.shape[1])
@@ -39,7 +39,8 @@ def forward(calls: Sequence[Call]) -> list[tuple[Tensor, Tensor]]:
             folded = Folded(first.x, first.convolution)
             moments = _arithmetic.merge_moments(_gather(folded.collect_moments()[None], first))
             affine = first.weight, first.bias, first.eps
-            return [(folded.transform(first.residual, moments, *affine, first.activation), moments)]
+            y = folded.transform(first.residual, moments, *affine, first.activation)
+            return [(y, moments, folded.kept)]
     own = [stages.collect_moments(call.x, call.mask).to(first.x.device) for call in calls]
     rows = _gather(torch.stack(own), first)
     return [
@@ -68,13 +69,13 @@ def _gather(rows: Tensor, call: Call) -> Tensor:
 
 
 def backward(
-    dys: Sequence[Tensor], moments: Sequence[Tensor], calls: Sequence[Call]
+    dys: Sequence[Tensor], moments: Sequence[Tensor], calls: Sequence[Call], *kept: Tensor
 ) -> list[Inputs]:
     """Each call has its gate as its residual. Without one, the residual's gradient is dy."""
     first, stages = calls[0], stages_for(calls[0].x)
     if first.convolution is not None:
         with torch.autocast(first.x.device.type, enabled=False):
-            return [_folded_backward(dys[0], moments[0], first)]
+            return [_folded_backward(dys[0], moments[0], first, *kept)]
     parts = list(zip(dys, moments, calls, strict=True))
     collected = [
         stages.collect_gradient_sums(dy, call.x, call.mask, call.residual, own, *call.settings())
@@ -92,9 +93,9 @@ def backward(
     return gradients
 
 
-def _folded_backward(dy: Tensor, moments: Tensor, call: Call) -> Inputs:
+def _folded_backward(dy: Tensor, moments: Tensor, call: Call, kept: Tensor) -> Inputs:
     assert call.convolution is not None
-    folded, (matrix, offset) = Folded(call.x, call.convolution), call.convolution[:2]
+    folded, (matrix, offset) = Folded(call.x, call.convolution, kept), call.convolution[:2]
     sums, dweight, dbias, g = folded.collect_gradient_sums(
         dy, call.residual, moments, call.weight, call.bias, call.eps, call.activation
     )

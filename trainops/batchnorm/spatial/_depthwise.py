@@ -47,7 +47,7 @@ def depthwise(
 
 
 class _Depthwise(torch.autograd.Function):
-    """Like autocast's, its backward has a copy of the weights."""
+    """As in torch, backward reads autocast's copy of the weights, or else the weights."""
 
     @staticmethod
     def forward(
@@ -61,10 +61,10 @@ class _Depthwise(torch.autograd.Function):
         with_moments: bool,
     ) -> tuple[Tensor, Tensor | None]:
         y = new_image((*x.shape[:2], *options.sides(x, weight.shape[2])), x.dtype, x.device)
-        taps = x.new_empty(*weight.shape[2:], len(weight)).copy_(weight[:, 0].permute(1, 2, 0))
+        taps = _as_taps(weight, x)
         operand = Operand(x, affine, activation)
         moments = kernels("depthwise").forward(y, operand, taps, bias, options, with_moments)
-        ctx.save_for_backward(x, affine, taps)
+        ctx.save_for_backward(x, affine, weight if weight.dtype == x.dtype else taps)
         ctx.mark_non_differentiable(*[] if moments is None else [moments])
         ctx.set_materialize_grads(False)
         ctx.weight, ctx.activation, ctx.options = weight, activation, options
@@ -75,6 +75,7 @@ class _Depthwise(torch.autograd.Function):
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
         (x, affine, taps), weight = ctx.saved_tensors, ctx.weight
+        taps = _as_taps(taps.detach(), x) if weight.dtype == x.dtype else taps
         operand = Operand(dense(x), affine, ctx.activation)  # a hook may have changed its layout
         if _operand.needs_torch(dy):
             copy = with_values(weight, taps.permute(2, 0, 1)[:, None])
@@ -89,3 +90,7 @@ class _Depthwise(torch.autograd.Function):
             kernels("depthwise").backward(dx, dweight, dense(dy), operand, taps, ctx.options)
         dbias = dy.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         return dx, dweight, dbias, None, None, None, None
+
+
+def _as_taps(weight: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty(*weight.shape[2:], len(weight)).copy_(weight[:, 0].permute(1, 2, 0))

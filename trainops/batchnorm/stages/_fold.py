@@ -38,9 +38,13 @@ class Convolution(NamedTuple):
 
 
 class Folded:
-    """What the stages need to know of this rank's x and the convolution."""
+    """What the stages need to know of this rank's x and the convolution. Backward brings `kept`."""
 
-    def __init__(self, x: Tensor, convolution: Convolution) -> None:
+    def __init__(self, x: Tensor, convolution: Convolution, kept: Tensor | None = None) -> None:
+        matrix, bias = convolution.weight.flatten(1), convolution.bias
+        if kept is None:  # rounded as autocast would
+            bias = matrix.new_zeros(len(matrix)) if bias is None else bias
+            kept = torch.cat([matrix, bias[:, None]], 1).to(x.dtype)
         self._x, dtype = x, wide(x.dtype)
         rows = _as_rows(x).to(dtype)
         centre = rows.mean(0)
@@ -48,12 +52,12 @@ class Folded:
         offset = self._centred.mean(0)  # how far rounding put the centre from the mean
         self._centred -= offset
         self._mean = centre.double() + offset
-        # Rounded as autocast would. The small products are in float64, which is never TF32.
-        self._weight = convolution.weight.flatten(1).to(x.dtype).double()
+        # The small products are in float64, which is never TF32.
+        self.kept, self._weight = kept, kept[:, :-1].double()
+        # torch's backward reads autocast's copy, or else what a write to .data has left.
+        self._current = matrix.double() if matrix.dtype == x.dtype else self._weight
         self._scatter = self._weight @ (self._centred.double().T @ self._centred.double())
-        self._own_mean = self._weight @ self._mean
-        if convolution.bias is not None:
-            self._own_mean += convolution.bias.to(x.dtype)
+        self._own_mean = self._weight @ self._mean + kept[:, -1]
 
     def collect_moments(self) -> Tensor:
         m2 = (self._scatter * self._weight).sum(1).clamp_min(0)
@@ -112,9 +116,9 @@ class Folded:
         dbias = scale * (g.sum(0) - rows * mean_g) - rows * apart
         dweight = scale[:, None] * (g.T @ self._centred) - c[:, None] * self._scatter
         dweight += dbias[:, None] * self._mean
-        dx = (g - mean_g.to(dtype)) @ (scale[:, None] * self._weight).to(dtype)
-        dx -= self._centred @ ((self._weight.T * c) @ self._weight).to(dtype)
-        return self._image(dx - apart @ self._weight), dweight[..., None, None], dbias
+        dx = (g - mean_g.to(dtype)) @ (scale[:, None] * self._current).to(dtype)
+        dx -= self._centred @ ((self._weight.T * c) @ self._current).to(dtype)
+        return self._image(dx - apart @ self._current), dweight[..., None, None], dbias
 
     def _apart(self, moments: Tensor) -> Tensor:
         return self._own_mean - split_row(moments)[1]

@@ -84,7 +84,8 @@ struct GradientOperands {
   float* units;
   float* constants;
 };
-void fold_weight_gradient(const Fold& fold, const Layer& layer, const Kept& kept,
+// `current` are the weights through which the output's gradient goes back to x.
+void fold_weight_gradient(const Fold& fold, const Layer& layer, const Kept& kept, const void* current,
                           const double* moments, const double* sums, const float* products,
                           PerChannel dweights, PerChannel dbiases, const GradientOperands& operands,
                           int* receipt);

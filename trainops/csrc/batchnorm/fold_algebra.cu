@@ -165,9 +165,10 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     fold_weight_gradient_kernel(const Fold fold, const Layer layer, const Kept kept,
-                                const double* moments, const double* sums, const float* products,
-                                const PerChannel dweights, const PerChannel dbiases,
-                                const GradientOperands operands, int* receipt) {
+                                const T* current, const double* moments, const double* sums,
+                                const float* products, const PerChannel dweights,
+                                const PerChannel dbiases, const GradientOperands operands,
+                                int* receipt) {
   static_assert(kLines == 4 && kMostFoldedOutputs <= kThreads * 4);
   // First a float4 for each output, and then each line's sums.
   __shared__ __align__(16) float cells[kLines][kThreads * 4];
@@ -178,8 +179,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto mean_of = [&](int k) {
     return widen(static_cast<T*>(kept.shift)[k]) + kept.offsets[k];
   };
-  const auto four_weights = [&](int at) {
-    const uint2 words = *reinterpret_cast<const uint2*>(weights + at);
+  const auto four_weights = [&](const T* at) {
+    const uint2 words = *reinterpret_cast<const uint2*>(at);
     const float2 low = unpack<T>(words.x), high = unpack<T>(words.y);
     return float4{low.x, low.y, high.x, high.y};
   };
@@ -196,7 +197,7 @@ __global__ void __launch_bounds__(kThreads)
       const Entry whole = read_entry(moments, outputs, n);
       const float scale = float(read(layer.weight, n, 1)) *
                           rsqrtf(float(whole.second) / float(whole.count) + float(layer.eps));
-      const float4 four = four_weights(n * inputs + first);
+      const float4 four = four_weights(current + n * inputs + first);
       const float weight[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
@@ -228,7 +229,7 @@ __global__ void __launch_bounds__(kThreads)
     if (first == 0) write(dbiases, n, dbias);
 
     const int at = n * inputs + first;
-    const float4 own = four_weights(at), product = load_four(products + at);
+    const float4 own = four_weights(current + at), product = load_four(products + at);
     float4 gradient{}, factor{};
     add(gradient, scale, product);
     add(gradient, -per_deviation, load_four(kept.scatter + at));
@@ -257,7 +258,7 @@ __global__ void __launch_bounds__(kThreads)
   float4 square[kLines] = {};
 #pragma unroll 16
   for (int n = groups.first(outputs); n < outputs; n += groups.count) {
-    const float4 row = four_weights(n * inputs + groups.column), factor = factors[n];
+    const float4 row = four_weights(weights + n * inputs + groups.column), factor = factors[n];
     add(square[0], factor.x, row), add(square[1], factor.y, row);
     add(square[2], factor.z, row), add(square[3], factor.w, row);
   }
@@ -308,14 +309,15 @@ void fold_gradient_sums(const Fold& fold, const Layer& layer, const Kept& kept, 
   });
 }
 
-void fold_weight_gradient(const Fold& fold, const Layer& layer, const Kept& kept,
+void fold_weight_gradient(const Fold& fold, const Layer& layer, const Kept& kept, const void* current,
                           const double* moments, const double* sums, const float* products,
                           PerChannel dweights, PerChannel dbiases, const GradientOperands& operands,
                           int* receipt) {
   with_half_type(fold.dtype, [&](auto element) {
-    fold_weight_gradient_kernel<decltype(element)>
-        <<<fold.inputs / kLines, kThreads, 0, fold.stream>>>(
-            fold, layer, kept, moments, sums, products, dweights, dbiases, operands, receipt);
+    using T = decltype(element);
+    fold_weight_gradient_kernel<T><<<fold.inputs / kLines, kThreads, 0, fold.stream>>>(
+        fold, layer, kept, static_cast<const T*>(current), moments, sums, products, dweights,
+        dbiases, operands, receipt);
   });
 }
 

@@ -137,9 +137,14 @@ ConvolutionGradients Folded::gradients(const Collected& collected, const Tensor&
   const GradientOperands operands{memory.take<int16_t>(inputs * channels_),
                                   memory.take<int16_t>(inputs * inputs), memory.take<float>(inputs),
                                   memory.take<float>(inputs), memory.take<float>(inputs)};
-  fold_weight_gradient(fold_, layer_of(settings, x_, channels_), parts_of_kept_, doubles(moments),
-                       doubles(collected.sums), collected.products.data_ptr<float>(),
-                       values_of(result.dweight), values_of(result.dbias), operands, receipt);
+  // torch's backward reads autocast's copy, or else the weights as a write to .data has left them.
+  Tensor current = weight.scalar_type() == x_.scalar_type() ? weight.contiguous() : Tensor();
+  if (uintptr_t(pointer(current)) % sizeof(uint64_t)) current = current.clone();
+  fold_weight_gradient(fold_, layer_of(settings, x_, channels_), parts_of_kept_,
+                       current.defined() ? current.data_ptr() : parts_of_kept_.weights,
+                       doubles(moments), doubles(collected.sums),
+                       collected.products.data_ptr<float>(), values_of(result.dweight),
+                       values_of(result.dbias), operands, receipt);
   if (needs_dx) {
     fold_input_gradient(fold_, operands, x_.data_ptr(), collected.g.data_ptr(),
                         result.dx.data_ptr());

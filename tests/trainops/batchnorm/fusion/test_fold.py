@@ -280,16 +280,24 @@ def test_an_activation_before_the_layer_and_a_compiled_pool(activation, compiles
 
 
 @PLACES
-def test_a_write_through_data_before_backward_changes_no_gradient(device, dtype):
-    """They are those of the forward that ran, as under torch's autocast."""
-    model = randomise(Tail(8, 32, bias=True)).to(device, dtype if device == "cpu" else None)
-    convert_sync_batchnorm(model, fuse=True, fold="always")
-    tensors, written = inputs_for(model, (3, 5, 5), device, dtype), copy.deepcopy(model)
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_a_write_through_data_before_backward_acts_as_in_torch(device, dtype, is_cast):
+    """Binary networks do it. Under autocast, backward has a copy from before."""
+    dtype = torch.bfloat16 if is_cast and device == "cpu" else dtype
+    plain = randomise(Tail(8, 32, None, bias=True)).to(device, torch.float32 if is_cast else dtype)
+    model = convert_sync_batchnorm(copy.deepcopy(plain), fuse=True, fold="always")
+    tensors = inputs_for(model, (8, 9, 9), device, dtype)
 
-    def forward_and_write(*inputs):
-        y = written(*inputs)
-        written.conv.weight.data.neg_(), written.conv.bias.data.add_(1)
-        return y
+    def step_with_write(own):
+        def forward(*inputs):
+            y = own(*inputs)
+            own.conv.weight.data.abs_(), own.conv.bias.data.add_(1)
+            return y
 
-    torch.testing.assert_close(step(written, *tensors, forward_and_write), step(model, *tensors))
-    assert folded_layers(written) == ["bn"]
+        return step(own, *tensors, forward)
+
+    actual, expected = step_with_write(model), step_with_write(plain)
+    assert folded_layers(model) == ["bn"]
+    for name in "dx", "conv.weight", "bn.weight":
+        limit = max(8 * torch.finfo(dtype).eps, 1e-9) * expected[name].norm()
+        assert (actual[name] - expected[name]).norm() < limit, name

@@ -24,9 +24,19 @@ from tests.trainops.batchnorm.fusion.test_safety import BACKWARDS
 from tests.trainops.batchnorm.reference import assert_near, randomise, with_reference
 from trainops import convert_sync_batchnorm, fused_layers, fusion_report
 from trainops.batchnorm.fusion import _backend, _run
+from trainops.batchnorm.fusion.rules import _layout, _windows
 from trainops.batchnorm.spatial import _operand
 
 from .test_kernels import at_any_size
+
+
+@contextmanager
+def in_any_precision():
+    with (
+        patch.multiple(_layout, _is_autocast=lambda _: True, _COPIES_SAVED=100),
+        patch.object(_windows, "HALVES", (torch.float32, torch.float64)),
+    ):
+        yield
 
 
 @contextmanager
@@ -34,8 +44,8 @@ def counting_calls():
     """Of the rewritten graphs."""
     counts, fuse = Counter(), _backend.fuse_graph
 
-    def counted(graph, level):
-        fuse(graph, level)
+    def counted(graph, around):
+        fuse(graph, around)
         counts.update(getattr(node.target, "__name__", "") for node in graph.nodes)
 
     with patch.object(_backend, "fuse_graph", counted):
@@ -83,7 +93,7 @@ MODELS = {
         (8, 7, 7),
         {"extend_moments": 4},
     ),
-    "mobile": (mobile, (8, 13, 13), {"depthwise": 2, "defer": 2}),
+    "mobile": (mobile, (8, 13, 13), {"depthwise": 2, "defer": 1}),
     "deeplab": (segmenter, (8, 9, 9), {"join": 2, "Resize": 2}),
 }
 
@@ -115,7 +125,7 @@ def test_in_float64_and_left_in_nchw(name):
     model, plain = with_reference(make())
     convert_sync_batchnorm(model, fuse=True, fold="always")
     x = torch.randn(3, *shape, dtype=torch.float64)
-    with counting_calls() as counts:
+    with in_any_precision(), counting_calls() as counts:
         actual, expected = (results_of(each, x, BACKWARDS[2]) for each in (model, plain))
     torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8, check_stride=True)
     assert {call: counts[call] for call in calls} == calls
@@ -188,8 +198,8 @@ def test_dtypes_after_a_resize_are_those_of_autocast(is_last):
             return then(m, z, F.interpolate(F.avg_pool2d(z, 2), scale_factor=2))
 
         plain, x = in_layout(Custom(body).cuda(), torch.randn(4, 4, 8, 8).cuda(), is_last)
-        model = convert_sync_batchnorm(copy.deepcopy(plain), fuse=True, fold="always")
-        with at_any_size(), torch.autocast("cuda", torch.float16):
+        model = convert_sync_batchnorm(copy.deepcopy(plain), fuse=True)
+        with at_any_size(), in_any_precision(), torch.autocast("cuda", torch.float16):
             y, expected = model(x), plain(x)
         assert (y.dtype, y.stride()) == (expected.dtype, expected.stride()), name
         assert_near(y, expected, torch.bfloat16)
@@ -199,13 +209,13 @@ def _mobile_on_ranks():
     torch.manual_seed(0)
     rank, parts = torch.distributed.get_rank(), []
     for width in 3, 5:
-        parts += [nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, width, groups=16)]
+        parts += [nn.BatchNorm2d(16), nn.LeakyReLU(0.2), nn.Conv2d(16, 16, width, groups=16)]
     model = nn.Sequential(*parts, nn.BatchNorm2d(16))
     model, x = in_layout(randomise(model).cuda(), torch.randn(6, 16, 12, 12).cuda(), True)
     exact = copy.deepcopy(model).double()
     convert_sync_batchnorm(model, fuse=True, fold="always")
     mine, whole = x.split([4, 2])[rank].requires_grad_(), x.double().requires_grad_()
-    with at_any_size(), patch.object(_operand, "LARGE_BYTES", rank << 30):
+    with at_any_size(), in_any_precision(), patch.object(_operand, "LARGE_BYTES", rank << 30):
         model(mine).sin().sum().backward()
     exact(whole).sin().sum().backward()
     options = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
@@ -217,7 +227,7 @@ def _mobile_on_ranks():
 @pytest.mark.gpu
 def test_a_rank_that_defers_beside_one_that_does_not(ranks):
     ran = ranks(2, "nccl").run(_mobile_on_ranks)
-    assert ran == [["silu, inside depthwise"] * 2 + [""], ["silu", "silu", ""]]
+    assert ran == [["leaky_relu, inside depthwise"] * 2 + [""], ["leaky_relu", "leaky_relu", ""]]
 
 
 @pytest.mark.gpu
@@ -266,7 +276,7 @@ STEPS = [
     lambda m, z, x: (z.view(-1).mul_(2), z)[1],
     lambda m, z, x: z + F.interpolate(F.max_pool2d(z, 2), size=x.shape[2:], mode="bilinear"),
     lambda m, z, x: m.narrow(torch.cat([z, F.interpolate(x[..., ::2, ::2], scale_factor=2)], 1)),
-    lambda m, z, x: m.depthwise(F.silu(m.bn(z))),
+    lambda m, z, x: m.depthwise(F.relu6(m.bn(z))),
     lambda m, z, x: F.dropout(z, 0.3),
     lambda m, z, x: F.dropout(z, 0.0).relu_() * z,
     lambda m, z, x: z * F.hardsigmoid(z.mean((2, 3), keepdim=True), inplace=True),
@@ -306,7 +316,7 @@ def test_random_networks():
             expected = results_of(plain, x, backward := rng.choice(BACKWARDS))
         except RuntimeError:  # torch itself refuses some changes in place
             continue
-        with counting_calls() as counts:
+        with in_any_precision(), counting_calls() as counts:
             actual = results_of(model, x, backward)
         options = {"rtol": 1e-8, "atol": 1e-8, "check_stride": True}
         torch.testing.assert_close(actual, expected, **options, msg=f"seed {seed}: {{}}".format)
@@ -315,7 +325,7 @@ def test_random_networks():
 
 
 def test_the_layers_of_a_sum_are_named_before_the_first_call():
-    model = nn.Sequential(stem(), RepVggBlock(8, 8))
+    model = nn.Sequential(stem(), RepVggBlock(8, 8)).to(memory_format=torch.channels_last)
     convert_sync_batchnorm(model, fuse=True, fold="always")
     assert list(fused_layers(model).values()) == ["sum", "sum", "conv+bn+sum"]
 

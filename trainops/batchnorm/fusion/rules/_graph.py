@@ -112,14 +112,6 @@ def is_fresh(node: fx.Node) -> bool:
     return is_allocating or _IS_FRESH in node.meta
 
 
-def is_kept(weight: fx.Node) -> bool:
-    """Whether this graph leaves it as it is, for a backward that has a copy of it."""
-    views = [use for use in weight.users if use.target is in_either_layout]
-    source: Any = weight.args[0] if weight.target is in_either_layout else None
-    is_read = all(is_fresh(use) or use in views for use in uses_of(weight, False))
-    return is_read and (source is None or is_kept(source))
-
-
 def stays_unchanged(node: fx.Node) -> bool:
     """Whether nothing can write to it, in this graph or after it."""
     return is_fresh(node) and all(is_fresh(user) for user in uses_of(node, False))

@@ -30,6 +30,7 @@ from ._graph import (
 from ._spellings import ADDS, ADDS_IN_PLACE, POOLS, as_activation, function_of, is_identity
 
 _CONVOLUTIONS = {F.conv2d, F.conv3d, F.conv_transpose2d, F.conv_transpose3d}
+_COPIES_SAVED = 2  # for each convolution, since cuDNN changes the layout itself
 _MEANS = {torch.mean, Tensor.mean}
 _ANY_LAYOUT = {
     *(*_CONVOLUTIONS, *_MEANS, *ADDS, *ADDS_IN_PLACE, *POOLS, batch_norm, torch.cat, F.pad),
@@ -38,11 +39,11 @@ _ANY_LAYOUT = {
 }
 
 
-def use_channels_last(graph: fx.Graph, is_forced: bool) -> None:
+def use_channels_last(graph: fx.Graph) -> None:
     inside: set[fx.Node] = set()  # the ops
     kept: set[fx.Node] = set()  # those whose result stays channels-last
     for node in graph.nodes:
-        if _starts_region(node, is_forced) or _continues_region(node, kept):
+        if _starts_region(node) or _continues_region(node, kept):
             is_exposed = not all(_only_reads(user, node) for user in uses_of(node, False))
             # A resize's input is the smaller one to copy.
             if not (is_exposed and function_of(node) is F.interpolate):
@@ -51,8 +52,7 @@ def use_channels_last(graph: fx.Graph, is_forced: bool) -> None:
     leaving = {x for x in inside if is_image(x) and not (x in kept and _stays(x, inside))}
     entering = {x for node in inside for x in _activations_of(node) if x not in kept}
     convolutions = sum(function_of(node) in _CONVOLUTIONS for node in inside)
-    # cuDNN would change the layout several times for each convolution.
-    if is_forced or 2 * convolutions > len(leaving) + len(entering):
+    if _COPIES_SAVED * convolutions > len(leaving) + len(entering):
         _rewrite(inside, kept, leaving)
 
 
@@ -86,11 +86,14 @@ def _weight_for(node: fx.Node) -> fx.Node:
     return emit(node, in_either_layout, weight, like=weight, is_fresh=False)
 
 
-def _starts_region(node: fx.Node, is_forced: bool) -> bool:
-    if function_of(node) not in _CONVOLUTIONS or not _takes_any_layout(node):
-        return False
+def _starts_region(node: fx.Node) -> bool:
+    return function_of(node) in _CONVOLUTIONS and _takes_any_layout(node) and _has_two_layouts(node)
+
+
+def _is_autocast(node: Any) -> bool:
+    """Then a convolution runs on the tensor cores, and its weight is copied anyway."""
     _, dtype, device = form_of(node)
-    return _has_two_layouts(node) and (is_forced or (dtype in HALVES and device.type == "cuda"))
+    return device.type == "cuda" and dtype in HALVES and dtype != form_of(node.args[1])[1]
 
 
 def _continues_region(node: fx.Node, kept: set[fx.Node]) -> bool:
@@ -100,7 +103,9 @@ def _continues_region(node: fx.Node, kept: set[fx.Node]) -> bool:
 
 def _takes_any_layout(node: fx.Node) -> bool:
     function, value = function_of(node), value_of(node)
-    if function in _CONVOLUTIONS and (len(node.args) < 2 or not _is_first(node.args[1])):
+    if function in _CONVOLUTIONS and not (
+        node.args[1:] and _is_autocast(node) and _is_first(node.args[1])
+    ):
         return False
     is_known = function in _ANY_LAYOUT and (is_fresh(node) or function in ADDS_IN_PLACE)
     if not (is_known or recognise(as_activation, node) or recognise(is_identity, node)):

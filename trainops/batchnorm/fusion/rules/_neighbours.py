@@ -11,7 +11,6 @@ from ...spatial._operand import can_be_deferred
 from ...spatial._pool import pool
 from ...stages._activations import LINEAR
 from .. import _run
-from .._folding import ALWAYS_FOLDED
 from ._graph import emit, first_obstacle, stays_unchanged, uses_of
 from ._match import Match
 from ._merges import EXTENDS
@@ -46,8 +45,7 @@ def can_defer(own: Match) -> bool:
     if not all(r.target in _READERS and own.end not in r.args[1:] for r in readers):
         return False
     # A depthwise convolution reads some values twice. With a curve, that costs more than it saves.
-    is_slower = call.activation.curve != LINEAR and any(r.target is depthwise for r in readers)
-    if is_slower and call.fusion != ALWAYS_FOLDED:
+    if call.activation.curve != LINEAR and any(r.target is depthwise for r in readers):
         return False
     is_private = call.convolution is not None or stays_unchanged(call.x)
     return is_private or first_obstacle(own.node, max(readers), own.taken) is None

@@ -1,7 +1,7 @@
 """Gives each layer of a graph to the rules, and then puts the fused calls in."""
 
 import operator
-from typing import Any, cast
+from typing import Any
 
 from torch import fx
 
@@ -9,7 +9,6 @@ from ...paths._choice import normalise
 from ...spatial._operand import Operand
 from ...stages._activations import IDENTITY, LINEAR, RELU, Activation
 from .. import _run
-from .._folding import ALWAYS_FOLDED, UNFUSED
 from .._traced import batch_norm, make_call
 from ._activation import take_activation_after, take_activation_before
 from ._convolution import take_convolution
@@ -54,27 +53,22 @@ def find_matches(graph: fx.Graph) -> list[Match]:
     return matches
 
 
-def level_of(graph: fx.Graph) -> int:
-    layers = graph.find_nodes(op="call_function", target=batch_norm)
-    return max((cast(int, node.kwargs["fusion"]) for node in layers), default=UNFUSED)
-
-
-def prepare(graph: fx.Graph, level: int) -> None:
+def prepare(graph: fx.Graph) -> None:
     """The rules that decide what a layer finds around it."""
-    if level:
-        mark_unknown_dtypes(graph)
-        use_channels_last(graph, level == ALWAYS_FOLDED)
-        rewrite_sums(graph)
+    mark_unknown_dtypes(graph)
+    use_channels_last(graph)
+    rewrite_sums(graph)
 
 
-def fuse_graph(graph: fx.Graph, level: int = UNFUSED) -> None:
-    """Given a level, it also takes what stands around the layers. Inductor does that itself."""
-    prepare(graph, level)
+def fuse_graph(graph: fx.Graph, around: bool = False) -> None:
+    """`around` also takes what stands around the layers. Inductor does that itself."""
+    if around:
+        prepare(graph)
     matches = [own for own in find_matches(graph) if own.call.fusion]
     copies = {own: _needs_copies(own) for own in matches}
-    if level:
+    if around:
         rewrite_joins(graph)
-        rewrite_windows(graph, {n for own in matches for n in own.taken}, level == ALWAYS_FOLDED)
+        rewrite_windows(graph, {n for own in matches for n in own.taken})
         forks = find_forks(graph)
         take_moments(matches)
         for own in matches:
@@ -91,7 +85,7 @@ def fuse_graph(graph: fx.Graph, level: int = UNFUSED) -> None:
             _hand_to_readers(result, own.call.activation)
     for node in sorted((n for own in matches for n in (own.node, *own.taken)), reverse=True):
         graph.erase_node(node)
-    if level:
+    if around:
         for each in forks:
             insert_fork(*each)
         rewrite_squeeze_excite(graph)

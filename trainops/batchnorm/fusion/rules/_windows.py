@@ -11,7 +11,7 @@ from torch import fx
 from ...spatial._depthwise import Options, depthwise
 from ...spatial._operand import HALVES
 from ...spatial._pool import Window, pool
-from ._graph import emit, form_of, is_image, is_kept, retarget
+from ._graph import emit, form_of, is_image, retarget
 from ._spellings import POOLS, function_of
 
 _LARGEST_WINDOW = 27
@@ -19,13 +19,13 @@ _OF_MAX = "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_i
 _OF_AVERAGE = *_OF_MAX[:3], "ceil_mode", "count_include_pad", "divisor_override"
 
 
-def rewrite_windows(graph: fx.Graph, taken: Collection[fx.Node], is_forced: bool) -> None:
+def rewrite_windows(graph: fx.Graph, taken: Collection[fx.Node]) -> None:
     for node in list(graph.nodes):
         if node in taken or not (node.args and is_image(node) and is_image(node.args[0])):
             continue
         if window := _window_of(node):
             retarget(node, pool, node.args[0], window)
-        elif (found := _depthwise_of(node)) and (is_forced or form_of(node)[1] in HALVES):
+        elif (found := _depthwise_of(node)) and form_of(node)[1] in HALVES:
             pair = emit(node, depthwise, node.args[0], *found, form_of(node)[1], False)
             retarget(node, operator.getitem, pair, 0)
 
@@ -63,7 +63,7 @@ def _depthwise_of(node: fx.Node) -> tuple[Any, Any, Options] | None:
     padding = _each(by_name[padding] if isinstance(padding, str) else padding, 2)
     is_depthwise = given.get("groups") == channels and inputs == 1 and channels % 2 == 0
     has_kernel = size == other in (3, 5) and (stride == (1, 1) or stride + dilation == (2, 2, 1, 1))
-    if is_depthwise and has_kernel and padding and dilation and is_kept(given["weight"]):
+    if is_depthwise and has_kernel and padding and dilation:
         return given["weight"], given.get("bias"), Options(stride[0], padding, dilation)
     return None
 
