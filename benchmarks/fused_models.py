@@ -1,6 +1,7 @@
 """Captured real steps: what the kernels give once the host is out of the way."""
 
 import functools
+import gc
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,8 @@ from .networks import with_pixel_loss, workloads
 from .table import Table
 from .workloads import Workload, training
 
-_WARM_UP = 6
+PEERS = {"BatchNorm2d": None, "compiled": "default"}
+ALSO_IN_NCHW = "DeepLabV3 on ResNet-50", "U-Net", "ResNet-50", "RepVGG-A2", "MobileNetV2"
 
 
 def measure(workload: Workload) -> list[list[dict[str, Any]]]:
@@ -20,27 +22,33 @@ def measure(workload: Workload) -> list[list[dict[str, Any]]]:
     rows = {str(workload): workload}
     if coarse := with_pixel_loss(workload):
         rows[f"{workload}, pixel loss"] = coarse
-    steps = {
-        name: training(own, "trainops", "step", warm_up=_WARM_UP) for name, own in rows.items()
-    }
-    for name, mode in ("BatchNorm2d", None), ("compiled", "default"):
-        steps[name] = training(workload, "BatchNorm2d", "step", mode, warm_up=_WARM_UP)
-    torch.cuda.empty_cache()
+    ways = {name: (own, "trainops", "step", None) for name, own in rows.items()}
+    ways |= {name: (workload, "BatchNorm2d", "step", mode) for name, mode in PEERS.items()}
+    steps = {}
+    for name, way in ways.items():  # nothing is recorded yet, so the other jobs have the memory
+        steps[name] = training(*way, warm_up=2)
+        torch.cuda.empty_cache()
     with alone():
-        times = {name: 1e3 * time for name, time in wall_times(steps, 3, 8).items()}
+        times = {name: 1e3 * time for name, time in wall_times(steps, 3, 6).items()}
         own = {name: 1e3 * paced_gpu_time(step, rounds=3) for name, step in steps.items()}
+        steps.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
     return [[_row(name, each) for name in rows] for each in (times, own)]
 
 
 def _row(name: str, times: dict[str, float]) -> dict[str, Any]:
-    peers = {peer: times[peer] for peer in ("BatchNorm2d", "compiled")}
+    peers = {peer: times[peer] for peer in PEERS}
     ratios = {f"{peer} / trainops": time / times[name] for peer, time in peers.items()}
     return {"step": name, "trainops": times[name], **peers, **ratios}
 
 
 def run() -> list[Table]:
     nccl_group()
-    both = [replace(each, is_last=is_last) for is_last in (True, False) for each in workloads()]
+    both = [
+        *workloads(),
+        *(replace(w, is_last=False) for w in workloads() if w.name in ALSO_IN_NCHW),
+    ]
     found = side_by_side([functools.partial(measure, workload) for workload in both])
     return [
         Table(

@@ -15,7 +15,6 @@ from .table import Result, Table
 
 NAMES = (
     "models",
-    "compiled_models",
     "trainers",
     "captured_memory",
     "launches",

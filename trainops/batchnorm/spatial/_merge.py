@@ -58,7 +58,7 @@ def join(terms: Sequence[Term], dtype: torch.dtype | None, is_last: bool) -> Ten
         (first, *others), (mode, *_), sides = parts
         x, channels = first.values, sum(each.values.shape[1] for each in parts.operands)
         if _operand.is_worthwhile(len(x) * channels * math.prod(sides)):
-            if is_last:
+            if is_last or (not others and pitch_of(x) and not x.is_contiguous()):
                 return _Merge.apply(parts, dtype, None, *(each.values for each in parts.operands))
             if mode and not others and x.is_contiguous() and first.affine is None:
                 return _ResizePlanes.apply(x, mode, sides, dtype)

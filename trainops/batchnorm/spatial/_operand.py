@@ -61,7 +61,12 @@ def has_kernels(x: Tensor) -> bool:
 
 
 def runs_on(x: Tensor) -> bool:
-    return x.is_cuda and triton_runs()
+    return x.is_cuda and _is_supported(x.device)
+
+
+@functools.cache
+def _is_supported(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0) and triton_runs()
 
 
 def fits(x: Tensor) -> bool:

@@ -22,6 +22,7 @@ from ._graph import (
     form_of,
     is_fresh,
     is_image,
+    is_last,
     layout_of,
     recognise,
     uses_of,
@@ -40,6 +41,8 @@ _ANY_LAYOUT = {
 
 
 def use_channels_last(graph: fx.Graph) -> None:
+    if any(function_of(n) in _CONVOLUTIONS and is_image(n) and is_last(n) for n in graph.nodes):
+        return  # the model is channels-last, also where the trace shows a narrow resize in NCHW
     inside: set[fx.Node] = set()  # the ops
     kept: set[fx.Node] = set()  # those whose result stays channels-last
     for node in graph.nodes:
