@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -20,6 +21,7 @@ from ..graph._nodes import (
     attribute,
     node_like,
     op_type,
+    optional_input,
     required_input,
 )
 from ..load._inputs import Tensors, as_feeds
@@ -99,12 +101,27 @@ def compare_rounded_layers(
         run_session(session_of(copy, optimised=False), feeds)
         for copy in (cut, _plain(cut.clone()), _noisy(cut.clone()))
     )
+    # A fault makes later steps clip, as in a tuned block, and that would pass for rounding. So
+    # the plain copy is judged too, with no excuse for clipping. A trained model may count on it.
+    clipped = None
+    if any(STEP_KEY in node.metadata_props for node in cut.graph):
+        clipped = run_session(session_of(_clipped(cut.clone()), optimised=False), feeds)
     folded, problems = folded_before(runtime.graph, marks), _wrong_steps(runtime.graph, marks)
     layers = []
     for mark in marks:
         name = mark.value
-        noise = noisy[name].astype(np.float32) - plain[name]
-        layers.append(layer := _compare(mark.module, actual[name], expected[name], noise, runtime))
+        found = [
+            _compare(
+                mark.module,
+                y[name],
+                expected[name],
+                noisy[name] - quiet[name].astype("f4"),
+                runtime,
+            )
+            for y, quiet in ((actual, plain), (plain, clipped))
+            if quiet is not None
+        ]
+        layers.append(layer := next((each for each in found if not each.passed), found[0]))
         layer.folded = [other for other in folded[name] if other != mark.module]
         if name in problems:
             layer.error, layer.problem = None, problems[name]
@@ -156,6 +173,26 @@ def _plain(model: ir.Model) -> ir.Model:
         dequantise.attributes.clear()
         dequantise.resize_inputs(1)
         dequantise.replace_input_with(0, quantise.inputs[0])
+    passes.RemoveUnusedNodesPass()(model)
+    return model
+
+
+def _clipped(model: ir.Model) -> ir.Model:
+    """Each activation keeps its range, but is not rounded."""
+    for quantise, dequantise in _dequantisers(model)[0]:
+        step, zero = _step_of(quantise), optional_input(quantise, 2)
+        if step is None or step.size != 1 or zero is None or zero.const_value is None:
+            continue
+        code = zero.const_value.numpy()
+        limits = np.iinfo(code.dtype) if code.dtype.kind in "iu" else ml_dtypes.finfo(code.dtype)
+        dequantise.op_type = "Clip"
+        dequantise.attributes.clear()
+        dequantise.resize_inputs(3)
+        dequantise.replace_input_with(0, quantise.inputs[0])
+        for index, end in enumerate((limits.min, limits.max), 1):
+            bound = np.array((float(end) - float(code.item())) * step.item(), step.dtype)
+            name = f"{dequantise.outputs[0].name}.end{index}"
+            dequantise.replace_input_with(index, add_initializer(model.graph, name, bound))
     passes.RemoveUnusedNodesPass()(model)
     return model
 

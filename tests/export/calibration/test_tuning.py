@@ -1,12 +1,16 @@
 """Tuning a block against the float graph, on the CPU and on a GPU."""
 
+from collections import OrderedDict
+
 import numpy as np
 import onnx
 import pytest
 import torch
+from torch import nn
 
 from tests.export.passes.fold.graphs import Graph
-from trainops_export import quantize
+from tests.export.quantised import File
+from trainops_export import export, quantize, verify
 from trainops_export.calibration._harm import Harm
 from trainops_export.calibration._quantiser import Quantiser
 from trainops_export.calibration._tuning import tune
@@ -59,3 +63,27 @@ def test_parity_judges_a_tuned_block_as_a_whole(tmp_path):
     report = quantize(source, tmp_path / "int8.onnx", x.astype("f"), **options)
     assert report.passed and report.quantisation.tuned_blocks == 1
     assert [layer.name for layer in report.parity.layers] == ["Conv2"]
+
+
+@pytest.mark.slow
+def test_a_fault_inside_a_tuned_block_fails_in_that_block(tmp_path):
+    """A block goes by the name of its last layer."""
+    torch.manual_seed(0)
+    first, random = nn.Conv2d(8, 32, 1, bias=False), np.random.default_rng(0)
+    first.weight.data = (torch.eye(8).repeat(4, 1) * (1 + 2 * torch.rand(32, 1)))[..., None, None]
+    block = nn.Sequential(
+        first, nn.Sigmoid(), nn.Conv2d(32, 16, 1), nn.Conv2d(16, 16, 1), nn.ReLU()
+    )
+    model = nn.Sequential(OrderedDict(block=block, head=nn.Conv2d(16, 8, 1))).eval()
+    x = random.normal(size=(96, 8, 4, 4)) * random.choice([1, 60], (96, 8, 4, 4), p=[0.9, 0.1])
+    x, path = x.astype("f"), tmp_path / "int8.onnx"
+    options = {"precision": "int8", "target": "onnxruntime", "allow_slower": True}
+    report = export(model, None, path, data=x, **options)
+    assert report.passed and report.quantisation.tuned_blocks == 1
+    assert [layer.name for layer in report.parity.layers] == ["block.4", "head"]
+
+    file = File(path)
+    file.scaled(file.source(file.named("block.2/Conv"), 1).input[1], 3, path)
+    parity = verify(model, path, x[:16])
+    assert (parity.status, parity.first_divergence) == ("failed", "block.4")
+    assert [layer.passed for layer in parity.layers] == [False, True]
