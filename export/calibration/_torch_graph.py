@@ -11,6 +11,7 @@ from contextlib import suppress
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from ..graph._flow import on_data
@@ -85,7 +86,9 @@ class TorchGraph:
     def _source(self, wanted: Iterable[ir.Value | None]) -> Callable[[Tensors], Values]:
         values = {v.name or "": v for v in wanted if v is not None and v.const_value is None}
         inner = [name for name, value in values.items() if value.producer()]
-        session = session_of(with_outputs(self._model, inner), False) if inner else None
+        part = with_outputs(self._model, inner)
+        passes.RemoveUnusedNodesPass()(part)  # a session would run them
+        session = session_of(part, False) if inner else None
 
         def fetch(inputs: Tensors) -> Values:
             found = as_feeds(inputs)
