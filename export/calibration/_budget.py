@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,13 +12,16 @@ from ..graph._pipeline import Pipeline
 from ..graph._specs import tensor_specs
 from ..load._samples import Samples
 from ..metrics._task import Measurement, MetricName
-from ._measures import Both, LostVariance, Measure, TaskFigure, Top1
+from ..report import Budget
+from ._bound import needed_for
+from ._measures import Both, Detections, LostVariance, Measure, TaskFigure, Top1
 from ._scores import find_scores
 
 MOST_CALIBRATION, LEAST_CALIBRATION = 256, 32
 DEFAULT_DROP = 1.0  # points of the outputs' variance
 _DEFAULT_DROPS = {"map": 5.0, "miou": 3.0}  # against the model's own answers
 _LEAST_JUDGED, _MOST_JUDGED = 16, 128  # by a measure other than top-1, and by default
+_RANKING = 5  # one in so many of the samples that do not judge
 
 
 @dataclass
@@ -31,29 +35,45 @@ class Task:
     names: dict[int, str] = field(default_factory=dict)
 
 
-def split_for(
-    samples: Samples, max_drop: float | None, metric: MetricName | None
-) -> tuple[Samples, Samples]:
-    """The samples that calibrate, and those that judge."""
+class Split(NamedTuple):
+    calibration: Samples
+    ranking: Samples  # of the layers by harm, which on other samples shows clipping too
+    judging: Samples  # whatever were fitted to these would lose more on fresh ones
+
+
+def split_for(samples: Samples, max_drop: float | None, metric: MetricName | None) -> Split:
+    count = len(samples)
     if max_drop is None:
-        if len(samples) < 2:
+        if count < 2:
             raise ExportError(
                 "Ranges from one sample would clip the next, and none is left to judge them. Give "
                 f"--data with {LEAST_CALIBRATION} or more."
             )
-        unseen, rest = samples.split(min(max(len(samples) // 3, 1), _MOST_JUDGED))
-        return rest.split(MOST_CALIBRATION)[0], unseen
-    # With no loss in n samples, the true loss is below 3 / n at 95% confidence.
-    needed = math.ceil(300 / max_drop) if metric in (None, "top1") else _LEAST_JUDGED
-    if len(samples) < needed + LEAST_CALIBRATION:
-        raise ExportError(
-            f"The data is too little to tell a drop of {max_drop:g} points: that takes {needed:,} "
-            f"samples, and {LEAST_CALIBRATION} more to calibrate on, but there are "
-            f"{len(samples):,}. Give more data or a larger --max-drop, or leave that out for the "
-            "default budget."
-        )
-    count = min(MOST_CALIBRATION, len(samples) - needed, max(len(samples) // 2, LEAST_CALIBRATION))
-    return samples.split(count)
+        judged = count // 2 if metric == "map" else min(max(count // 3, 1), _MOST_JUDGED)
+    else:
+        needed = needed_for(max_drop) if metric in (None, "top1") else _LEAST_JUDGED
+        if count < needed + LEAST_CALIBRATION:
+            raise ExportError(
+                f"The data is too little to tell a drop of {max_drop:g} points: that takes "
+                f"{needed:,} samples, and {LEAST_CALIBRATION} more to calibrate on, but there are "
+                f"{count:,}. Give more data or a larger --max-drop, or leave that out for the "
+                "default budget."
+            )
+        judged = count - min(max((count - needed) // 2, LEAST_CALIBRATION), MOST_CALIBRATION)
+    judging, rest = samples.split(judged)
+    if len(rest) < 2 * _RANKING:
+        return Split(rest, rest, judging)
+    ranking, rest = rest.split(len(rest) // _RANKING)
+    return Split(rest.split(MOST_CALIBRATION)[0], ranking, judging)
+
+
+def advice_for(budget: Budget, samples: int) -> str:
+    """For a budget that does not hold, with so many samples in all."""
+    if budget.bound is None or budget.drop >= budget.max_drop:
+        return f"Give --data with {LEAST_CALIBRATION} or more. " * (samples < LEAST_CALIBRATION)
+    doubt = (budget.bound - budget.drop) / (budget.max_drop - budget.drop)
+    needed = max(math.ceil(samples * doubt**2), LEAST_CALIBRATION)
+    return f"These samples are too few to tell. Give --data with {needed:,} or more. "
 
 
 def measure_for(
@@ -61,15 +81,10 @@ def measure_for(
 ) -> Measure:
     if max_drop is None:
         if isinstance(task.metric, str) and task.metric in _DEFAULT_DROPS:
-            figure = _figure(model, unseen, _DEFAULT_DROPS[task.metric], task, labelled=False)
-            if figure.is_defined:
-                return figure
-            notes.append("The model finds no object in the unseen samples, so they give no mAP.")
+            return _figure(model, unseen, _DEFAULT_DROPS[task.metric], task, labelled=False)
         return LostVariance(unseen, DEFAULT_DROP, model)
     if task.metric not in (None, "top1"):
-        if not (figure := _figure(model, unseen, max_drop, task, labelled=True)).is_defined:
-            raise ExportError("--max-drop needs pictures with objects in them, for an mAP.")
-        return figure
+        return _figure(model, unseen, max_drop, task, labelled=True)
     scores = find_scores(model, unseen, is_stated=task.metric == "top1")
     if scores.unclear and unseen.labels is not None:
         notes.append(f"The budget is in agreement with the model, as {scores.unclear}.")
@@ -89,4 +104,15 @@ def _figure(
     assert task.metric is not None
     outputs, samples = tensor_specs(task.whole(model).graph.outputs), task.samples or unseen
     measurement = Measurement(task.metric, task.pipeline, samples, outputs, task.names, labelled)
-    return TaskFigure(unseen, max_drop, model, measurement, task.whole)
+    if task.metric != "map":
+        return TaskFigure(unseen, max_drop, model, measurement, task.whole)
+    figure, needed = Detections(unseen, max_drop, model, measurement), needed_for(max_drop)
+    if figure.objects < needed:
+        count = math.ceil(len(samples) * needed / max(figure.objects, 1))
+        raise ExportError(
+            f"The data is too little to tell a drop of {max_drop:g} points of mAP: that takes "
+            f"{needed:,} objects, but the {len(unseen):,} pictures that judge have "
+            f"{figure.objects:,}. Give --data with {count:,} such pictures or more, or pictures "
+            "with more objects, or a larger --max-drop."
+        )
+    return figure

@@ -12,19 +12,24 @@ import onnx_ir as ir
 from ..graph._flow import after_selection, on_data
 from ..load._inputs import as_feeds
 from ..load._samples import Samples
-from ..metrics._task import Measurement
+from ..metrics._task import Answer, Measurement
+from ..passes.pipeline._attach import with_pipeline
 from ..report import Budget
 from ..runtimes._onnxruntime import run_session, session_of, with_outputs
+from ._bound import upper_bound
 from ._scores import Scores, by_sample, winners_in
 from ._variance import Variance
 
 VARIANCE = "the outputs' variance"
 _KEPT_VALUES = 2**26  # of the float graph's results
-_GROUPS = 8  # of samples, whose figures differ by the standard error
+_GROUPS = 64  # of samples, each of which is left out in turn
+_THRESHOLDS = np.linspace(-0.8, 0.8, 5)  # the middles of five parts of a window
+_WINDOW = 0.25  # of the objects, on either side of a detector's threshold
 
 
 class Measure(ABC):
     sees_selected_rows = True
+    power = 2  # of the drop that follows the harm: a count of changed answers goes with its root
 
     def __init__(self, samples: Samples, max_drop: float) -> None:
         self.samples, self.max_drop = samples, max_drop
@@ -32,15 +37,16 @@ class Measure(ABC):
     @abstractmethod
     def of(self, quantised: ir.Model) -> Budget: ...
 
-    def _budget(self, name: str, drop: float, parts: list[float], samples: int) -> Budget:
-        error = np.std(parts, ddof=1) / math.sqrt(len(parts)) if len(parts) > 1 else 0
-        return Budget(self.max_drop, name, round(float(drop), 9), float(error), samples)
+    def _budget(self, name: str, drop: float, losses: np.ndarray, bound: float, n: int) -> Budget:
+        error = np.std(losses, ddof=1) / math.sqrt(len(losses)) if len(losses) > 1 else 0
+        drop = round(float(drop), 9)
+        return Budget(self.max_drop, name, drop, float(error), n, max(round(bound, 9), drop))
 
 
 class LostVariance(Measure):
     """Of the output that loses most. One that is sorted or whole is judged by what it came from."""
 
-    sees_selected_rows = False
+    sees_selected_rows, power = False, 1
 
     def __init__(self, samples: Samples, max_drop: float, model: ir.Model) -> None:
         """`model` is read at the first measurement, so it may be equalised until then."""
@@ -49,18 +55,14 @@ class LostVariance(Measure):
 
     def of(self, quantised: ir.Model) -> Budget:
         expected, variances = self._reference
-        pairs = zip(expected, self._results(quantised), strict=False)
-        lost = np.array(
-            [
-                np.concatenate(
-                    [own.lost(found[name], exact[name]) for name, own in variances.items()]
-                )
-                for (exact, _), (found, _) in pairs
-            ]
-        )
-        worst = 100 * lost[:, lost.sum(0).argmax()]
-        count = sum(samples for _, samples in expected)
-        return self._budget(VARIANCE, worst.sum(), list(worst * len(worst)), count)
+        rows = []
+        for (exact, samples), (found, _) in zip(expected, self._results(quantised), strict=False):
+            lost = [_lost(own, found[n], exact[n], samples) for n, own in variances.items()]
+            rows += list(np.concatenate(lost, 1))
+        parts = 100 * len(rows) * np.array(rows).T
+        bounds = list(map(upper_bound, parts))
+        worst = parts[np.argmax(bounds)]
+        return self._budget(VARIANCE, worst.mean(), worst, max(bounds), len(rows))
 
     @cached_property
     def _reference(self) -> tuple[list[tuple[dict[str, np.ndarray], int]], dict[str, Variance]]:
@@ -76,6 +78,13 @@ class LostVariance(Measure):
         for batch in self.samples.batches(lambda size: 2 <= size <= 4):
             found = run_session(session, as_feeds(batch.inputs))
             yield {name: y.astype(np.float32) for name, y in found.items()}, batch.samples
+
+
+def _lost(variance: Variance, found: np.ndarray, exact: np.ndarray, samples: int) -> np.ndarray:
+    """A row for each sample. They share it alike if the first axis is not theirs."""
+    if exact.shape[:1] != (samples,):
+        return np.tile(variance.lost(found, exact) / samples, (samples, 1))
+    return np.array([variance.lost(found[n : n + 1], exact[n : n + 1]) for n in range(samples)])
 
 
 def steady_values(model: ir.Model) -> list[str]:
@@ -111,11 +120,12 @@ class Top1(Measure):
                     100 * (int(old == labels[index]) - int(winners_in(y) == labels[index]))
                 )
         name = "agreement" if labels is None else "top-1"
-        return self._budget(name, np.mean(losses), losses, len(losses))  # type: ignore[arg-type]
+        lost = np.array(losses)
+        return self._budget(name, lost.mean(), lost, upper_bound(lost, worst=100), len(lost))
 
 
 class Both(Measure):
-    """The one that drops further."""
+    """The one that may drop further."""
 
     def __init__(self, *measures: Measure) -> None:
         super().__init__(measures[0].samples, measures[0].max_drop)
@@ -123,7 +133,8 @@ class Both(Measure):
         self.sees_selected_rows = all(measure.sees_selected_rows for measure in measures)
 
     def of(self, quantised: ir.Model) -> Budget:
-        return max((measure.of(quantised) for measure in self._measures), key=lambda x: x.drop)
+        budgets = (measure.of(quantised) for measure in self._measures)
+        return max(budgets, key=lambda budget: budget.spent)
 
 
 class TaskFigure(Measure):
@@ -141,14 +152,62 @@ class TaskFigure(Measure):
         self._task, self._whole = task, whole
         self._samples = replace(task.samples, order=samples.order)
         self._expected = self._answers(model)
-        self.is_defined = task.drop(self._expected, self._expected) is not None
+        self._least = 0.0  # that a group may lose, even if none of these did
+        self.power = 1 if task.metric == "cosine" else 2
+        # The jackknife: what each group adds to a figure that is no mean over the samples.
+        groups = min(len(samples), _GROUPS)
+        self._subsets = np.arange(len(samples)) % groups != np.arange(-1, groups)[:, None]
 
     def of(self, quantised: ir.Model) -> Budget:
-        expected, found = self._expected, self._answers(quantised)
-        name, drop = self._task.drop(expected, found) or ("", 0)
-        groups = (self._task.drop(expected[i::_GROUPS], found[i::_GROUPS]) for i in range(_GROUPS))
-        return self._budget(name, drop, [group[1] for group in groups if group], len(found))
+        name, drops = self._drops(self._answers(quantised))
+        drop, groups = drops[0], len(drops) - 1
+        losses = groups * drop - (groups - 1) * drops[1:]
+        bound = upper_bound(losses, least=self._least)
+        if callable(self._task.metric):  # it may be better high or low, so any change counts
+            drop, bound = abs(drop), max(bound, upper_bound(-losses))
+        return self._budget(name, drop, losses, bound, len(self.samples))
 
-    def _answers(self, model: ir.Model) -> list:
+    def _drops(self, found: list[Answer]) -> tuple[str, np.ndarray]:
+        return self._task.metric_of(self._expected, found).drops(self._subsets)
+
+    def _answers(self, model: ir.Model) -> list[Answer]:
         session = session_of(self._whole(model), optimised=True)
         return self._task.answers_of(partial(run_session, session), self._samples)
+
+
+class Detections(TaskFigure):
+    """mAP. Few objects cross any one threshold, so it is the mean over some around the file's.
+
+    That is where the model's own answers are the labels. True labels do not move with it.
+    """
+
+    def __init__(
+        self, samples: Samples, max_drop: float, model: ir.Model, task: Measurement
+    ) -> None:
+        nms = task.pipeline.nms
+        assert nms is not None
+        lower = replace(task.pipeline, nms=replace(nms, score=nms.score / 2))
+        whole = partial(with_pipeline, pipeline=lower, outputs={})
+        super().__init__(samples, max_drop, model, task, whole)
+        own = _above(self._expected, nms.score)
+        self.objects = task.objects_in(own)
+        self._least = 100 * (len(self._subsets) - 1) / max(self.objects, 1)  # one object
+        self._thresholds = [nms.score]
+        if self.objects and not task.has_truth:
+            scores = np.concatenate([y["scores"][: y["count"]] for _, y in self._expected])
+            reach, sides = int(_WINDOW * self.objects), (scores > nms.score, scores <= nms.score)
+            gaps = (np.sort(np.abs(scores[side] - nms.score)) for side in sides)
+            width = min([nms.score / 2, *(gap[reach] for gap in gaps if reach < len(gap))])
+            self._thresholds = (nms.score + width * _THRESHOLDS).tolist()
+
+    def _drops(self, found: list[Answer]) -> tuple[str, np.ndarray]:
+        pairs = (
+            (_above(self._expected, least), _above(found, least)) for least in self._thresholds
+        )
+        drops = [self._task.metric_of(*pair).drops(self._subsets) for pair in pairs]
+        return drops[0][0], np.mean([each for _, each in drops], 0)
+
+
+def _above(answers: list[Answer], score: float) -> list[Answer]:
+    """The rows are sorted, and no box suppresses one with a higher score."""
+    return [(index, {**y, "count": (y["scores"] > score).sum()}) for index, y in answers]

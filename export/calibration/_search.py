@@ -1,5 +1,6 @@
 """Chooses the layers that are quantised: as many as keep the budget, and gain speed."""
 
+import itertools
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -13,14 +14,13 @@ from ..passes.quantise._layers import Layer, has_plain_weights, rounded_inputs
 from ..report import Budget, QuantisedLayer
 from ..runtimes._integer_kernels import in_integer_kernels
 from ..timing._race import Contestant, race
+from ._budget import Split
 from ._harm import Harm
 from ._measures import Measure
 from ._quantiser import Quantiser
 from ._tuning import tune
 
-_CLOSE = 0.01  # of the multiply-adds: the search ends between two choices that differ by less
-_ALIKE = 0.75  # of the harm: between choices further apart, it goes on however noisy the measure
-_MOST_TRIALS = 8  # once one holds
+_LEAST_CUT, _MOST_CUT = 1.15, 4  # of the harm, from one try to the next
 _FAST = 2  # times fp32's speed, from which on no part is tried in floats
 _GAIN, _LEAST_GAIN_MS = 0.04, 0.02  # that a part in floats must save
 _PARTS = 4
@@ -31,31 +31,42 @@ _SPARED = "it does much harm for its size"
 
 
 class Search:
-    """If it `spares`, layers that do much harm for their size stay in floats in any case, and a
-    standard error of the budget stays unspent: among many trials on few samples, some are lucky.
+    """The samples that judge only say how far to go along an order that others have set.
+
+    It ends at the first choice that holds, and gives no layer back: among many tries on few
+    samples, some are lucky. If it `spares`, layers that do much harm for their size stay in floats
+    in any case.
     """
 
-    def __init__(
-        self, quantiser: Quantiser, measure: Measure, calibration: Samples, spares: bool
-    ) -> None:
+    def __init__(self, quantiser: Quantiser, measure: Measure, split: Split, spares: bool) -> None:
         self._quantiser, self._measure = quantiser, measure
-        self._spares = spares
         self._reasons = dict(quantiser.reasons)
         self._trials: dict[frozenset[ir.Node], Budget] = {}
+        self._fused: set[frozenset[ir.Node]] = set()
         self.tuned_blocks = 0
         if not measure.sees_selected_rows:
             picked = after_selection(quantiser.model)
             unjudged = [node for node in self.layers if node.outputs[0].name in picked]
             self._leave(unjudged, "its rows are picked by the data, so the budget cannot see it")
         self._leave_unfused()
+        ranking = quantiser.affordable(split.ranking, _HARMED_WORK, *_HARMED_SAMPLES)
+        self._harm = Harm(quantiser, self.layers, ranking)
         if not self._suffices(self.layers):
-            harm = Harm(quantiser, self.layers, quantiser.few(calibration))
-            self.tuned_blocks = tune(quantiser, self.layers, calibration, harm)
-            if self.tuned_blocks:
-                self._trials.clear()
-        unseen = quantiser.affordable(measure.samples, _HARMED_WORK, *_HARMED_SAMPLES)
-        self._harm = Harm(quantiser, self.layers, unseen)  # these show clipping too
-        self._return_harmful()
+            self.tuned_blocks = tune(quantiser, self.layers, split.calibration, self._harm)
+        if self.tuned_blocks:
+            self._trials.clear()
+            self._harm = Harm(quantiser, self.layers, ranking)
+        self._choices, self._harms, self._at = [self.layers], [self._harm.total], 0
+        cheap, spent = 0, 0.0
+        for returned, left, cost in self._harm.order():
+            if _has_product(rest := [node for node in self._choices[-1] if node not in returned]):
+                is_cheap = self._harms[-1] - left > _DEAR * cost
+                is_cheap = is_cheap and (spent := spent + cost) < _MOST_SPARED
+                cheap += spares and is_cheap and cheap == len(self._choices) - 1
+                self._choices.append(rest)
+                self._harms.append(left)
+        self._go_to(cheap, _SPARED)
+        self._keep_budget()
 
     @property
     def layers(self) -> list[ir.Node]:
@@ -82,7 +93,7 @@ class Search:
                 done(count / len(parts))
 
     def result(self) -> ir.Model:
-        self._leave_unfused()
+        self._keep_budget()
         return self._quantiser.build(self.layers)[0]
 
     def describe(self) -> list[QuantisedLayer]:
@@ -101,13 +112,12 @@ class Search:
 
     def _leave_unfused(self) -> None:
         """A layer that the runtime multiplies in floats has the harm of rounding for nothing."""
-        while self._quantiser.scheme.for_cpu:
+        while self._quantiser.scheme.for_cpu and frozenset(self.layers) not in self._fused:
             model, twins = self._quantiser.build(self.layers)
             own = {twins[node]: node for node in self.layers if rounded_inputs(node)}
             fused = in_integer_kernels(model, list(own))
-            if len(fused) == len(own):
-                return
-            unfused = [node for twin, node in own.items() if twin not in fused]
+            if not (unfused := [node for twin, node in own.items() if twin not in fused]):
+                self._fused.add(frozenset(self.layers))
             self._leave(unfused, "ONNX Runtime runs it in no integer kernel")
 
     def _trial(self, layers: list[ir.Node]) -> Budget:
@@ -117,44 +127,26 @@ class Search:
                 self._trials[key] = self._measure.of(model)
         return self._trials[key]
 
-    def _spent(self, layers: list[ir.Node]) -> float:
-        """As a share of the budget."""
-        budget = self._trial(layers)
-        return (budget.drop + self._spares * budget.standard_error) / budget.max_drop
-
     def _suffices(self, layers: list[ir.Node]) -> bool:
-        return self._spent(layers) <= 1
+        return self._trial(layers).holds
 
-    def _return_harmful(self) -> None:
-        """The harm that is left tells how far to go, and a bisection then gives some back."""
-        choices, harms, cheap, spent = [self.layers], [self._harm.total], 0, 0.0
-        for returned, left, cost in self._harm.order():
-            if _has_product(rest := [node for node in choices[-1] if node not in returned]):
-                is_cheap = (
-                    harms[-1] - left > _DEAR * cost and (spent := spent + cost) < _MOST_SPARED
-                )
-                cheap += self._spares and is_cheap and cheap == len(choices) - 1
-                choices.append(rest)
-                harms.append(left)
-        failing, holding, most = cheap - 1, cheap, len(choices) - 1
-        while not self._suffices(choices[holding]) and holding < most:
-            enough = harms[holding] / self._spent(choices[holding])
-            guess = next((index for index, harm in enumerate(harms) if harm <= enough), most)
-            failing, holding = holding, min(max(guess, holding + 1 + holding // 3), most)
-        work = [sum(self._quantiser.costs[node] for node in layers) for layers in choices]
-        for _ in range(_MOST_TRIALS if self._suffices(choices[holding]) else 0):
-            is_close = work[failing] - work[holding] < _CLOSE * work[0]
-            if holding - failing <= 1 + is_close * holding // 4:
-                break
-            budget = self._trial(choices[failing])
-            doubt = budget.standard_error / max(budget.drop, budget.max_drop)
-            if harms[holding] > harms[failing] * max(1 - doubt, _ALIKE):
-                break  # the samples cannot tell the two apart
-            middle = (failing + holding) // 2
-            holds = self._suffices(choices[middle])
-            failing, holding = (failing, middle) if holds else (middle, holding)
-        for index, reason in (cheap, _SPARED), (holding, "the accuracy budget needs it"):
-            self._leave([node for node in self.layers if node not in choices[index]], reason)
+    def _go_to(self, choice: int, reason: str) -> None:
+        self._at = choice
+        self._leave([node for node in self.layers if node not in self._choices[choice]], reason)
+
+    def _keep_budget(self) -> None:
+        for tries in itertools.count(1):
+            if self.budget.holds:
+                self._leave_unfused()
+            if self.budget.holds:
+                return
+            excess = self.budget.spent**self._measure.power
+            choice = next_choice(self._harms, self._at, excess, tries)
+            while not _has_product([n for n in self._choices[choice] if not self._reasons[n]]):
+                choice -= 1  # its layers have left for other reasons
+            if choice == self._at:
+                return
+            self._go_to(choice, "the accuracy budget needs it")
 
     def _parts(self) -> Iterator[list[ir.Node]]:
         """Kinds of layers that often lose, and then runs of layers."""
@@ -167,6 +159,16 @@ class Search:
         yield layers[: len(layers) // 10]
         size = -(-len(layers) // _PARTS)
         yield from (layers[start : start + size] for start in range(0, len(layers), size))
+
+
+def next_choice(harms: list[float], at: int, excess: float, tries: int) -> int:
+    """After so many tries that failed, the last of them with `excess` times too much harm.
+
+    It goes half the way, since that figure is noisy and there is no way back. The least step
+    grows, so that few tries are near enough to the budget to hold by luck.
+    """
+    cut = max(min(excess**0.5, _MOST_CUT), _LEAST_CUT**tries)
+    return next((n for n, harm in enumerate(harms) if harm * cut < harms[at]), len(harms) - 1)
 
 
 def _gains(before: float, after: float) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 import torch
 
-from ..calibration._budget import LEAST_CALIBRATION, Task, measure_for, split_for
+from ..calibration._budget import Task, advice_for, measure_for, split_for
 from ..calibration._quantiser import Quantiser
 from ..calibration._search import Search
 from ..core._errors import ExportError, check_choice, explained
@@ -173,13 +173,18 @@ def quantised(
     report: ExportReport | QuantizeReport,
 ) -> tuple[ir.Model, list[Mark]]:
     """From a folded fp32 graph. Fills in the report, and raises unless it is accurate and fast."""
-    calibration, unseen = split_for(samples, settings.max_drop, task.metric)
+    split = split_for(samples, settings.max_drop, task.metric)
     scheme, fp32, report.parity = settings.scheme, model.clone(), None
-    measure = measure_for(model, unseen, settings.max_drop, task, report.notes)
+    measure = measure_for(model, split.judging, settings.max_drop, task, report.notes)
     quantiser = Quantiser(
-        model, calibration, scheme, settings.float_precision, settings.cast_io, settings.keep_float
+        model,
+        split.calibration,
+        scheme,
+        settings.float_precision,
+        settings.cast_io,
+        settings.keep_float,
     )
-    search = Search(quantiser, measure, calibration, spares=settings.max_drop is None)
+    search = Search(quantiser, measure, split, spares=settings.max_drop is None)
     if scheme.for_cpu and search.budget.holds and not settings.allow_slower:
         search.return_slow(fp32, samples)
     result, report.kept_in_fp32 = search.result(), quantiser.kept_in_fp32
@@ -195,12 +200,10 @@ def quantised(
         tuned_blocks=search.tuned_blocks,
     )
     if not search.budget.holds:
-        more = f"Give --data with {LEAST_CALIBRATION} or more. " * (
-            len(samples) < LEAST_CALIBRATION
-        )
         report.notes.append(
-            f"Even the least harmful {scheme.precision} layer loses too much, so {report.path} was "
-            f"not written. {more}Allow more with --max-drop, or export in fp16."
+            f"Even the least harmful {scheme.precision} layer may lose too much, so {report.path} "
+            f"was not written. {advice_for(search.budget, len(samples))}Allow more with "
+            "--max-drop, or export in fp16."
         )
         raise ParityError(report)
     if scheme.for_cpu:

@@ -58,7 +58,38 @@ class MeanAveragePrecision(Metric):
         model = self._precisions("model") if self._labelled else [None, None]
         return [TaskScore(*each) for each in zip(("mAP", "mAP50"), model, artifact, strict=True)]
 
+    def drops(self, subsets: np.ndarray) -> tuple[str, np.ndarray]:
+        """Against the model's answers, it estimates the drop on many more pictures.
+
+        Much of that is in rare classes, and a class of one object loses all or nothing. So each
+        gets one more object, which fares as all objects do on average.
+        """
+        found, objects = self._by_class("artifact", subsets)
+        if self._labelled:
+            lost = self._by_class("model", subsets)[0] - found
+        else:
+            lost = objects * (1 - found)
+            lost = (lost + lost.sum(0) / np.maximum(objects.sum(0), 1)) / (objects + 1)
+        return "mAP", 100 * (lost * (objects > 0)).sum(0) / np.maximum((objects > 0).sum(0), 1)
+
+    def _by_class(self, side: str, subsets: np.ndarray) -> np.ndarray:
+        """pycocotools' average precisions, and the objects, by class and subset."""
+        result = self._matched(side)
+        by_class: dict[int, list[Any]] = {label: [] for label in result.params.catIds}
+        for match in filter(None, result.evalImgs):
+            by_class[match["category_id"]].append(match)
+        recalls = result.params.recThrs
+        found = [_precisions_of(own, subsets, recalls) for own in by_class.values()]
+        return np.reshape(found, (-1, 2, len(subsets))).swapaxes(0, 1)
+
     def _precisions(self, side: str) -> list[Any]:
+        result = self._matched(side)
+        with contextlib.redirect_stdout(io.StringIO()):
+            result.accumulate()
+        precision = result.eval["precision"]  # by IoU first, and -1 for a class that is absent
+        return [100 * float(x[x >= 0].mean()) for x in (precision, precision[0])]
+
+    def _matched(self, side: str) -> Any:
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
 
@@ -76,9 +107,28 @@ class MeanAveragePrecision(Metric):
             result = COCOeval(data_set(self._rows["truth"]), data_set(self._rows[side]), "bbox")
             result.params.maxDets, result.params.areaRng = [self._most], [[0, np.inf]]
             result.evaluate()
-            result.accumulate()
-        precision = result.eval["precision"]  # by IoU first, and -1 for a class that is absent
-        return [100 * float(x[x >= 0].mean()) for x in (precision, precision[0])]
+        return result
+
+
+def _precisions_of(matches: list[Any], subsets: np.ndarray, recalls: np.ndarray) -> np.ndarray:
+    """A class's average precision and objects in each subset, from its matches in each picture."""
+    inside = subsets[:, [match["image_id"] - 1 for match in matches]]
+    objects = inside @ np.array([np.sum(match["gtIgnore"] == 0) for match in matches])
+    order = np.argsort(-np.concatenate([match["dtScores"] for match in matches]), kind="stable")
+    hits, ignored = (
+        np.concatenate([match[key] for match in matches], 1)[:, order] > 0
+        for key in ("dtMatches", "dtIgnore")
+    )
+    owners = np.repeat(np.arange(len(matches)), [len(match["dtIds"]) for match in matches])[order]
+    found = np.zeros(len(subsets))
+    for index in np.flatnonzero(objects):
+        counted = inside[index, owners] & ~ignored
+        true = (hits & counted).cumsum(1)
+        precision = np.pad(true / np.maximum(counted.cumsum(1), 1), [(0, 0), (0, 1)])
+        best = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
+        places = [np.searchsorted(row, recalls) for row in true / objects[index]]
+        found[index] = np.take_along_axis(best, np.array(places), 1).mean()
+    return np.stack([found, objects])
 
 
 def _sized(corners: np.ndarray) -> np.ndarray:

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+
 from ..report import TaskScore
 from ..runtimes._backend import Arrays
 
@@ -17,3 +19,7 @@ class Metric(ABC):
     @abstractmethod
     def scores(self) -> list[TaskScore]:
         """Empty if the samples allow no figure."""
+
+    @abstractmethod
+    def drops(self, subsets: np.ndarray) -> tuple[str, np.ndarray]:
+        """Its name, and the points that the artifact loses on each row's choice of the samples."""

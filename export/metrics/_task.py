@@ -27,7 +27,7 @@ from ..parity._sizes import Sizes
 from ..parity._task import TaskFigures, accuracy_of
 from ..report import Drawing, ParityReport, Task, TensorSpec
 from ..runtimes._backend import Arrays, Backend
-from ._boxes import MeanAveragePrecision
+from ._boxes import MeanAveragePrecision, objects_in
 from ._drawings import drawn
 from ._masks import MeanIoU
 from ._metric import Metric
@@ -122,29 +122,28 @@ class Measurement:
             )
 
     def answers_of(self, run: Callable[[Arrays], Arrays], samples: Samples) -> list[Answer]:
-        """Those of one graph, for `drop`."""
+        """Those of one graph, for `metric_of`."""
         found = []
         for batch in samples.batches():
             rows = self._by_sample(batch, [run(as_feeds(batch.inputs))])
             found += [(index, answers[0]) for index, answers in rows]
         return found
 
-    def drop(self, exact: list[Answer], rounded: list[Answer]) -> tuple[str, float] | None:
-        """The metric's name and the points that it loses, if the samples allow a figure.
-
-        The user's own function may be better high or low, so any change of it counts.
-        """
+    def metric_of(self, exact: list[Answer], rounded: list[Answer]) -> Metric:
         metric = self._new_metric()
         assert metric is not None
         for (index, own), (_, other) in zip(exact, rounded, strict=True):
             metric.add(own, other, self._target(index))
-        if not (exact and (scores := metric.scores())):
-            return None
-        score = scores[0]
-        if callable(self.metric):
-            return score.name, abs((score.model or 0) - score.artifact)
-        own_figure = (100 if score.is_percent else 1) if score.model is None else score.model
-        return score.name, (own_figure - score.artifact) * (1 if score.is_percent else 100)
+        return metric
+
+    @property
+    def has_truth(self) -> bool:
+        return self._truth is not None
+
+    def objects_in(self, exact: list[Answer]) -> int:
+        """How many a detector is to find."""
+        truths = (self._target(n) if self._truth else objects_in(y)[0] for n, y in exact)
+        return sum(len(truth.labels) - int(np.sum(truth.crowds)) for truth in truths)
 
     def _new_metric(self) -> Metric | None:
         if callable(self.metric):

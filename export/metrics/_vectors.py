@@ -19,7 +19,7 @@ _MOST_NEIGHBOURS = 4096  # samples that are held in memory
 
 class Cosine(Metric):
     def __init__(self, output: str) -> None:
-        self._output, self._total, self._count = output, 0.0, 0
+        self._output, self._cosines = output, list[float]()
         self._kept: list[torch.Tensor] = []
 
     def add(self, model: Arrays, artifact: Arrays, truth: Any) -> float:
@@ -28,12 +28,12 @@ class Cosine(Metric):
         )
         pair = F.normalize(pair, dim=1)
         cosine = float(pair[0] @ pair[1])
-        self._total, self._count = self._total + cosine, self._count + 1
+        self._cosines.append(cosine)
         self._kept += [pair] * (len(self._kept) < _MOST_NEIGHBOURS)
         return 1 - cosine
 
     def scores(self) -> list[TaskScore]:
-        found = [TaskScore("mean cosine", None, self._total / self._count, is_percent=False)]
+        found = [TaskScore("mean cosine", None, float(np.mean(self._cosines)), is_percent=False)]
         if len(self._kept) > 2:
             own, other = ((x @ x.T).fill_diagonal_(-2) for x in torch.stack(self._kept, 1))
             # Of two equal samples, either is the nearest.
@@ -43,13 +43,16 @@ class Cosine(Metric):
             )
         return found
 
+    def drops(self, subsets: np.ndarray) -> tuple[str, np.ndarray]:
+        return "mean cosine", 100 * (1 - subsets @ np.array(self._cosines) / subsets.sum(1))
+
 
 class UsersFunction(Metric):
     """The mean of `function(outputs, target)`."""
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         self._function, self._name = function, getattr(function, "__name__", "metric")
-        self._totals, self._count = np.zeros(2), 0
+        self._pairs: list[list[float]] = []
 
     def add(self, model: Arrays, artifact: Arrays, truth: Any) -> float:
         if isinstance(truth, Objects):
@@ -60,9 +63,12 @@ class UsersFunction(Metric):
             pair = [float(self._function(answer, target)) for answer in (model, artifact)]
         if not all(map(math.isfinite, pair)):
             raise ExportError(f"The metric {self._name} gave {pair[0]} and {pair[1]}. {fix}")
-        self._totals, self._count = self._totals + pair, self._count + 1
+        self._pairs.append(pair)
         return abs(pair[0] - pair[1])
 
     def scores(self) -> list[TaskScore]:
-        model, artifact = (self._totals / self._count).tolist()
+        model, artifact = np.mean(self._pairs, 0).tolist()
         return [TaskScore(self._name, model, artifact, is_percent=False)]
+
+    def drops(self, subsets: np.ndarray) -> tuple[str, np.ndarray]:
+        return self._name, subsets @ np.subtract(*np.transpose(self._pairs)) / subsets.sum(1)

@@ -29,17 +29,26 @@ class QuantisedLayer:
 
 @dataclass
 class Budget:
-    """In points, on samples that calibration did not see."""
+    """In points, on samples that chose no range, weight or layer.
+
+    On fresh samples the drop is at most `bound`, with 95% confidence. Earlier releases have none.
+    """
 
     max_drop: float
     measure: str  # "top-1", "agreement", "the outputs' variance", or a metric's name
     drop: float
     standard_error: float
     samples: int
+    bound: float | None = None
+
+    @property
+    def spent(self) -> float:
+        """The share of the budget that the drop may take."""
+        return (self.drop if self.bound is None else self.bound) / self.max_drop
 
     @property
     def holds(self) -> bool:
-        return self.drop <= self.max_drop
+        return self.spent <= 1
 
 
 @dataclass
@@ -83,9 +92,10 @@ class Quantisation:
         summary += f"; {count_text(self.tuned_blocks, 'block')} tuned" * bool(self.tuned_blocks)
         found = [Section("Quantisation", summary)]
         if budget := self.budget:
+            most = "" if budget.bound is None else f", at most {budget.bound:.3g}"
             summary = (
                 f"{'holds' if budget.holds else 'cannot hold'}: {budget.measure} drops by "
-                f"{budget.drop:.3g} points (standard error {budget.standard_error:.2g}) of "
+                f"{budget.drop:.3g} points (standard error {budget.standard_error:.2g}{most}) of "
                 f"{budget.max_drop:g} allowed, on {count_text(budget.samples, 'unseen sample')}"
             )
             found.append(Section("Budget", summary, "good" if budget.holds else "bad"))

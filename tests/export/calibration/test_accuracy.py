@@ -90,7 +90,7 @@ def test_equalising_saves_uneven_channels(quantised, float_patterns, tmp_path, m
 
 @pytest.mark.slow
 def test_a_range_follows_the_error_and_not_the_largest_value(tmp_path):
-    g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(300, 1, 40, 40)).astype(np.float32)
+    g, x = Graph("n", 1, 40, 40), RANDOM.laplace(size=(360, 1, 40, 40)).astype(np.float32)
     x[calibrating(x)[0], 0, 0, 0] = 30
     _, path, _ = quantised_graph(tmp_path, g, g.conv("x", 1, 2), x, precision="int8", check=False)
     file, x = File(path), x[calibrating(x)]

@@ -89,18 +89,21 @@ def test_the_default_budget_takes_as_many_layers_as_it_needs(tmp_path):
         source, path, report = quantised_graph(tmp_path, g, g.op("MatMul", y, g.weight(64, 8)), x)
     found = report.quantisation
     assert found.share == pytest.approx(1 / 9) and "budget" in found.layers[0].reason
-    assert (found.calibration_samples, found.budget.samples) == (40, 20)
+    assert (found.calibration_samples, found.budget.samples) == (32, 20)
     lost = 100 * np.var(run(path, x) - run(source, x)) / np.var(run(source, x))
     assert lost / 3 < found.budget.drop < 3 * lost < 1
 
 
 def test_a_drop_that_may_be_luck_does_not_end_the_search(tmp_path):
-    """One unseen sample is clipped: the drop is within the budget, but as large as its error."""
+    """One sample that judges is clipped: the drop is within the budget, but as large as its error.
+
+    One that ranks the layers shows which of them does that.
+    """
     g, x = Graph("n", 64), np.random.default_rng(0).uniform(-1, 1, (60, 64)).astype(np.float32)
     y = g.op("Tanh", g.op("MatMul", "x", np.eye(64) / 100, name="clips"))
     y = g.op("Concat", y, g.op("MatMul", g.op("Tanh", "x"), np.eye(64, 8) / 100), axis=1)
-    unseen = split_for(open_samples(x, [TensorSpec("x", "float32", ["n", 64])]), None, None)[1]
-    x[unseen.order[0], 0] = 2.9
+    split = split_for(open_samples(x, [TensorSpec("x", "float32", ["n", 64])]), None, None)
+    x[[split.judging.order[0], split.ranking.order[0]], 0] = 2.9
     found = quantised_graph(tmp_path, g, y, x, check=False)[2].quantisation
     assert [layer.name for layer in found.layers if layer.reason] == ["clips"]
 

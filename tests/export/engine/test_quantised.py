@@ -65,7 +65,7 @@ def test_an_int8_engine_is_under_a_third_of_the_size(tmp_path):
     for _ in range(3):
         y = g.op("Relu", g.op("Conv", y, g.random.normal(0, 0.02, (512, 512, 3, 3)), pads=[1] * 4))
     onnx.save(g.model(y), source := tmp_path / "fp32.onnx")
-    x = g.random.normal(size=(4, 512, 4, 4)).astype(np.float32)
+    x = g.random.normal(size=(24, 512, 4, 4)).astype(np.float32)
     quantize(source, tmp_path / "int8.onnx", x, check=False)
     sizes = [build_engine(tmp_path / f"{n}.onnx", tmp_path / n).bytes for n in ("fp32", "int8")]
     assert sizes[1] < sizes[0] / 3
