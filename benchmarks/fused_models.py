@@ -1,7 +1,11 @@
-"""Captured real steps: what the kernels give once the host is out of the way."""
+"""Captured real steps of many networks, beside BatchNorm2d with and without torch.compile.
+
+Compiling one takes minutes. TRAINOPS_UNCOMPILED="DenseNet;YOLO" leaves that peer out for some.
+"""
 
 import functools
 import gc
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +18,7 @@ from .table import Table
 from .workloads import Workload, training
 
 PEERS = {"BatchNorm2d": None, "compiled": "default"}
+_UNCOMPILED = tuple(filter(None, os.environ.get("TRAINOPS_UNCOMPILED", "").split(";")))
 ALSO_IN_NCHW = "DeepLabV3 on ResNet-50", "U-Net", "ResNet-50", "RepVGG-A2", "MobileNetV2"
 
 
@@ -22,8 +27,10 @@ def measure(workload: Workload) -> list[list[dict[str, Any]]]:
     rows = {str(workload): workload}
     if coarse := with_pixel_loss(workload):
         rows[f"{workload}, pixel loss"] = coarse
-    ways = {name: (own, "trainops", "step", None) for name, own in rows.items()}
+    ways: Any = {name: (own, "trainops", "step", None) for name, own in rows.items()}
     ways |= {name: (workload, "BatchNorm2d", "step", mode) for name, mode in PEERS.items()}
+    if str(workload).startswith(_UNCOMPILED):
+        del ways["compiled"]
     steps = {}
     for name, way in ways.items():  # nothing is recorded yet, so the other jobs have the memory
         steps[name] = training(*way, warm_up=2)
@@ -38,7 +45,7 @@ def measure(workload: Workload) -> list[list[dict[str, Any]]]:
 
 
 def _row(name: str, times: dict[str, float]) -> dict[str, Any]:
-    peers = {peer: times[peer] for peer in PEERS}
+    peers = {peer: times[peer] for peer in PEERS if peer in times}
     ratios = {f"{peer} / trainops": time / times[name] for peer, time in peers.items()}
     return {"step": name, "trainops": times[name], **peers, **ratios}
 

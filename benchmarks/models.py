@@ -16,10 +16,7 @@ OURS, PLAIN = "trainops, capture_step", "BatchNorm2d, capture_step"
 VARIANTS = {
     OURS: ("trainops", "step"),
     PLAIN: ("BatchNorm2d", "step"),
-    "trainops, capture_module": ("trainops", "module"),
     "trainops, eager": ("trainops", None),
-    "trainops, eager, fold=False": ("unfolded", None),
-    "trainops, eager, fuse=False": ("unfused", None),
     "BatchNorm2d, eager": ("BatchNorm2d", None),
     "torch sync, eager": ("torch sync", None),
 }
@@ -30,8 +27,8 @@ def measure(workload: Workload) -> dict[str, Any]:
     steps = {name: training(workload, *options) for name, options in VARIANTS.items()}
     torch.cuda.empty_cache()
     with alone():
-        times = {k: 1e3 * v for k, v in wall_times(steps, rounds=3, repeats=10).items()}
-        own, plain = (1e3 * paced_gpu_time(steps[name]) for name in (OURS, PLAIN))
+        times = {k: 1e3 * v for k, v in wall_times(steps, rounds=3, repeats=8).items()}
+        own, plain = (1e3 * paced_gpu_time(steps[name], rounds=3) for name in (OURS, PLAIN))
     return {
         "step": str(workload),
         **times,

@@ -1,11 +1,14 @@
 """The pixel loss beside torch's resize and cross-entropy."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.jobs import alone, side_by_side
 from benchmarks.measure import Step, extra_bytes, nccl_group, replayed, wall_times
 from benchmarks.table import Table
 from trainops import pixel_cross_entropy
@@ -56,6 +59,20 @@ def steps(shape: tuple[int, ...], factor: int) -> dict[str, Step]:
     }
 
 
+def measure(shape: tuple[int, ...], factor: int) -> list[dict[str, Any]]:
+    contenders, rows = steps(shape, factor), []
+    name = {"Logits, factor": f"{' x '.join(map(str, shape))}, {factor}"}
+    graphs = {n: replayed(step) for n, step in contenders.items()}
+    with alone():
+        for timed in contenders, graphs:
+            micros = {n: 1e6 * t for n, t in wall_times(timed, rounds=5, repeats=10).items()}
+            peers = "eager", "compiled"
+            rows.append(
+                name | micros | {f"{n} / trainops": micros[n] / micros["trainops"] for n in peers}
+            )
+    return [*rows, name | {n: extra_bytes(step) / 2**20 for n, step in contenders.items()}]
+
+
 def run() -> list[Table]:
     nccl_group()
     on_gpu = Table(
@@ -67,17 +84,9 @@ def run() -> list[Table]:
     )
     with_host = Table("Pixel loss: microseconds from Python", "Wall time of the same steps.")
     memory = Table("Pixel loss: extra MiB", "Their peak, beyond the logits and the labels.")
-    for shape, factor in SHAPES:
-        contenders = steps(shape, factor)
-        name = {"Logits, factor": f"{' x '.join(map(str, shape))}, {factor}"}
-        for table in with_host, on_gpu:
-            timed = {n: replayed(s) if table is on_gpu else s for n, s in contenders.items()}
-            micros = {n: 1e6 * t for n, t in wall_times(timed, rounds=5, repeats=10).items()}
-            ratios = {
-                f"{n} / trainops": micros[n] / micros["trainops"] for n in ("eager", "compiled")
-            }
-            table.rows.append({**name, **micros, **ratios})
-        memory.rows.append({**name, **{n: extra_bytes(s) / 2**20 for n, s in contenders.items()}})
+    for rows in side_by_side([functools.partial(measure, *case) for case in SHAPES]):
+        for table, row in zip((with_host, on_gpu, memory), rows, strict=True):
+            table.rows.append(row)
     return [on_gpu, with_host, memory]
 
 

@@ -25,11 +25,6 @@ METHOD = (
     "does not synchronise. Medians of rounds in which the variants take turns."
 )
 CLASSES, _EMBEDDING, _BATCHES = 21, 512, 4
-_CONVERSIONS: dict[str, dict[str, Any]] = {
-    "trainops": {"fuse": True},
-    "unfolded": {"fuse": True, "fold": False},
-    "unfused": {},
-}
 
 
 @dataclass(frozen=True)
@@ -73,19 +68,17 @@ def training(
     sides: Sequence[int] = (),
     warm_up: int = 16,
 ) -> Step:
-    """A step that is past its warm-up. `capture` is "step" or "module"."""
+    """A step that is past its warm-up. `capture` is "step" or None."""
     group = nccl_group()
     torch.manual_seed(0)
     with torch.device("cuda"):
         core: Any = workload.make().to(memory_format=workload.layout())  # type: ignore[call-overload]
-    if norm in _CONVERSIONS:
-        trainops.convert_sync_batchnorm(core, group, **_CONVERSIONS[norm])
+    if norm == "trainops":
+        trainops.convert_sync_batchnorm(core, group, fuse=True)
     elif norm == "torch sync":
         core = convert_to_torch_sync(core, group)
     if compile_mode:
         core = torch.compile(core, mode=compile_mode, dynamic=False)
-    if capture == "module":
-        trainops.capture_module(core, strict=True)
     model = DistributedDataParallel(core, broadcast_buffers=False, gradient_as_bucket_view=True)
     criterion, optimizer = _criterion_and_optimizer(workload, model, group)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)

@@ -239,6 +239,7 @@ def _rank(rank, store, function, trainer, folder, size, device, *arguments):
     dist.init_process_group(backend, f"file://{store}", world_size=size, rank=rank)
     globals()[function](trainer, folder, size, device, *arguments, model)
     dist.barrier()
+    dist.destroy_process_group()  # a fork exits at once, maybe before NCCL has sent its last bytes
 
 
 def launch(function, trainer, folder, size, *arguments):
