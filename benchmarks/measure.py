@@ -113,4 +113,8 @@ def copy_rate() -> float:
     """Bytes read plus bytes written in a second by a 2 GiB copy: the basis of every floor."""
     source = torch.randn(1 << 29, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / wall_times({"copy": lambda: target.copy_(source)}, 5, 10)["copy"]
+    copy = functools.partial(target.copy_, source)
+    rate = 2 * source.nbytes / wall_times({"copy": copy}, 5, 10)["copy"]
+    del source, target, copy
+    torch.cuda.empty_cache()  # for the other jobs
+    return rate
