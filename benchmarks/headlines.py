@@ -12,6 +12,15 @@ _STEPS = {
     "`BatchNorm2d`, eager": ("BatchNorm2d, eager", "BatchNorm2d, eager"),
     "`SyncBatchNorm`, eager": ("torch sync, eager", ""),
 }
+_NETWORKS = (
+    "DeepLabV3 on ResNet-50, batch 2, pixel loss",
+    "U-Net, batch 4",
+    "U-Net at 96^3, batch 2",
+    "MobileNetV2, batch 128",
+    "EfficientNet-B0, batch 128",
+    "RepVGG-A2, batch 64",
+    "ResNet-50, batch 128, NCHW",
+)
 
 
 def _grid(rows: list[dict[str, Any]]) -> str:
@@ -29,16 +38,17 @@ def _steps(results: dict[str, Result]) -> str:
     )
 
 
-def _on_the_gpu(results: dict[str, Result]) -> str:
-    title, rows = "The GPU's own time in those captured steps, ms", results["models"].tables[0].rows
-    columns = {"trainops": "GPU time", "`BatchNorm2d`": "BatchNorm2d's GPU time"}
-    return _grid([{title: r["step"], **{n: r[own] for n, own in columns.items()}} for r in rows])
+def _networks(results: dict[str, Result]) -> str:
+    title, rows = "Captured alike, ms", results["fused_models"].tables[0].rows
+    columns = {"trainops": "trainops", "`BatchNorm2d`": "BatchNorm2d", "and compiled": "compiled"}
+    shown = [row for row in rows if row["step"] in _NETWORKS]
+    return _grid([{title: r["step"], **{n: r.get(c) for n, c in columns.items()}} for r in shown])
 
 
 def _estimate(results: dict[str, Result]) -> str:
     row: Any = results["scale"].tables[0].rows[0]
     return (
-        "A step that takes longer than that is bound by the host. A dash was not measured. "
+        "Where both captured steps take as long, the host is the limit. A dash was not measured. "
         "`BatchNorm2d` does not synchronise. All these figures are from one GPU. On "
         f"{row['GPUs']}, the exchanges are [estimated](docs/benchmarks.md#scale) to add "
         f"{row['peer memory']:.1f} ms to ResNet-50's step through peer memory, or "
@@ -61,5 +71,5 @@ def _losses(results: dict[str, Result]) -> str:
 
 def with_headlines(readme: str, results: dict[str, Result]) -> str:
     before, after = readme[: readme.index(_START)], readme[readme.index(_END) :]
-    parts = (part(results) for part in (_steps, _on_the_gpu, _estimate, _losses))
+    parts = (part(results) for part in (_steps, _networks, _estimate, _losses))
     return "\n\n".join([before + _START, *parts, after])

@@ -59,6 +59,8 @@ def measure(name: str) -> dict[str, Any]:
 
 
 def run() -> list[Table]:
+    if DEVICE == "cuda":
+        torch.cuda.init()  # so that the result names the GPU
     return [
         Table(
             "From a picture of 640 x 480 to its answer: milliseconds",
