@@ -324,6 +324,20 @@ def test_random_networks():
     assert compared > 11
 
 
+@pytest.mark.parametrize("merge", [torch.add, lambda *both: torch.cat(both, 1)], ids=["sum", "cat"])
+def test_a_resize_is_not_moved_past_a_write_to_its_input(merge):
+    def body(m, x):
+        small = F.avg_pool2d(z := m.branch(x), 2)
+        large = F.interpolate(small, scale_factor=2)
+        small[:, 0].neg_()
+        return merge(large, z)
+
+    model, x = in_layout(Custom(body), torch.randn(2, 4, 4, 4, dtype=torch.float64), True)
+    model, plain = with_reference(model)
+    convert_sync_batchnorm(model, fuse=True)
+    torch.testing.assert_close(results_of(model, x), results_of(plain, x))
+
+
 def test_the_layers_of_a_sum_are_named_before_the_first_call():
     model = nn.Sequential(stem(), RepVggBlock(8, 8)).to(memory_format=torch.channels_last)
     convert_sync_batchnorm(model, fuse=True, fold="always")
