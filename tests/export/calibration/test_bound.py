@@ -36,7 +36,7 @@ def test_counts_get_the_exact_bound(lost, clopper_pearson):
 def test_a_search_on_few_samples_rarely_ends_beyond_the_budget(count):
     """The budget is 1. A loss depends on its sample, and on the luck of each choice."""
     random, ends = np.random.default_rng(0), []
-    harms = np.geomspace(3, 1e-3, 200).tolist()
+    harms = np.geomspace(1.6, 1e-3, 200).tolist()
     for _ in range(120):
         at, of_samples = 0, random.lognormal(-0.18, 0.6, count)
         for tries in itertools.count(1):
