@@ -5,7 +5,8 @@ SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns
 	$(foreach k,statistics merge exponentials sum gather pool unpool forward backward sum_parts,--kernel-name kne=_$(k)_kernel) \
 	--launch-timeout 0 --report-api-errors no --error-exitcode 1
 
-PYTEST := -n 2 --dist loadfile --no-loadscope-reorder --durations 20
+# Tests wait for their ranks and subprocesses, so a third worker keeps two cores busy.
+PYTEST := -n 3 --dist loadfile --no-loadscope-reorder --durations 20
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
