@@ -3,22 +3,17 @@
 import copy
 import itertools
 import math
-import os
-import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from packaging.version import Version
 from torch.profiler import ProfilerActivity, profile
 
 import trainops
+from tests.interpreter import run_interpreted
 from tests.trainops.batchnorm.reference import lay_out
 from tests.trainops.head import test_classifier, test_recipes, test_sampling
 from tests.trainops.loss import reference
@@ -281,13 +276,7 @@ def interpreted():
 
 @pytest.mark.slow
 def test_the_kernels_in_tritons_interpreter():
-    triton = Version(pytest.importorskip("triton").__version__)
-    if triton < Version("3.7") and Version(np.__version__) >= Version("2.4"):
-        pytest.skip("this Triton's interpreter needs numpy below 2.4")
-    code = f"from {__name__} import interpreted; interpreted()"
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    root = Path(__file__).parents[3]
-    subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, check=True)
+    run_interpreted(interpreted)
 
 
 @pytest.mark.gpu

@@ -1,19 +1,14 @@
 """Each kernel against float64 torch: on a GPU, and in Triton's interpreter."""
 
-import os
 import random
-import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from packaging.version import Version
 
+from tests.interpreter import run_interpreted
 from tests.trainops.batchnorm.reference import ACTIVATIONS, assert_near
 from trainops.batchnorm.spatial import _operand
 from trainops.batchnorm.spatial._depthwise import Options, depthwise
@@ -218,13 +213,7 @@ def interpreted():
 
 @pytest.mark.slow
 def test_in_tritons_interpreter():
-    triton = Version(pytest.importorskip("triton").__version__)
-    if triton < Version("3.7") and Version(np.__version__) >= Version("2.4"):
-        pytest.skip("this Triton's interpreter needs numpy below 2.4")
-    code = f"from {__name__} import interpreted; interpreted()"
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    root = Path(__file__).parents[4]
-    subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, check=True)
+    run_interpreted(interpreted)
 
 
 @pytest.mark.gpu
