@@ -13,7 +13,7 @@ from ..load._samples import Samples
 from ..passes.quantise._layers import Layer, has_plain_weights, rounded_inputs
 from ..report import Budget, QuantisedLayer
 from ..runtimes._integer_kernels import in_integer_kernels
-from ..timing._race import Contestant, race
+from ..timing._race import CALL_MS, Contestant, race
 from ._budget import Split
 from ._harm import Harm
 from ._measures import Measure
@@ -22,7 +22,7 @@ from ._tuning import tune
 
 _LEAST_CUT, _MOST_CUT = 1.15, 4  # of the harm, from one try to the next
 _FAST = 2  # times fp32's speed, from which on no part is tried in floats
-_GAIN, _LEAST_GAIN_MS = 0.04, 0.02  # that a part in floats must save
+_GAIN = 0.04  # of the time, which a part in floats must save
 _PARTS = 4
 _HARMED_WORK, _HARMED_SAMPLES = 5e10, (6, 48)
 _DEAR = 0.1  # of the outputs' variance, for all multiply-adds
@@ -80,14 +80,14 @@ class Search:
         """Tries parts of the network in floats, one after the other, and keeps those that gain."""
         with step("Timing the parts that may be faster in floats") as done:
             best = Contestant(self._quantiser.build(self.layers)[0], samples)
-            own, exact = race(best, Contestant(fp32, samples))
-            parts = [] if exact > _FAST * own or own < 2 * _LEAST_GAIN_MS else list(self._parts())
+            own, exact, _ = race(best, Contestant(fp32, samples))
+            parts = [] if exact > _FAST * own or own < 2 * CALL_MS else list(self._parts())
             for count, part in enumerate(parts, 1):
                 rest = [node for node in self.layers if node not in part]
                 if len(rest) < len(self.layers) and _has_product(rest):
                     other = Contestant(self._quantiser.build(rest)[0], samples)
                     races = (race(best, other, is_brief) for is_brief in (True, False))
-                    if all(_gains(*times) for times in races) and self._suffices(rest):
+                    if all(times.second_wins(_GAIN) for times in races) and self._suffices(rest):
                         self._leave(part, "it is faster in floats")
                         best = other
                 done(count / len(parts))
@@ -169,10 +169,6 @@ def next_choice(harms: list[float], at: int, excess: float, tries: int) -> int:
     """
     cut = max(min(excess**0.5, _MOST_CUT), _LEAST_CUT**tries)
     return next((n for n, harm in enumerate(harms) if harm * cut < harms[at]), len(harms) - 1)
-
-
-def _gains(before: float, after: float) -> bool:
-    return before - after > max(_GAIN * before, _LEAST_GAIN_MS)
 
 
 def _has_product(layers: list[ir.Node]) -> bool:

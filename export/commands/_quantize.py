@@ -35,7 +35,6 @@ from ..timing._race import DEVICE, Contestant, race
 
 QUANTISED = ("int8", "fp8")
 QDQ_OPSET = 19  # the first whose Q and DQ take fp16 and fp8
-_CALL_MS = 0.05  # a difference that is lost in the cost of a call
 KEPT_AS_TRAINED = "The model's own Q/DQ nodes were kept. Nothing more was quantised."
 
 
@@ -209,9 +208,9 @@ def quantised(
     if scheme.for_cpu:
         with step("Timing it beside fp32"):
             pair = [Contestant(task.whole(x), task.samples or samples) for x in (result, fp32)]
-            ms, fp32_ms = race(pair[0], pair[1])
-        report.latency = Latency(ms, fp32_ms, pair[0].batch, DEVICE)
-        found.is_slower = ms > fp32_ms + _CALL_MS and not settings.allow_slower
+            times = race(pair[0], pair[1])
+        report.latency = Latency(times.first, times.second, pair[0].batch, DEVICE)
+        found.is_slower = times.second_wins() and not settings.allow_slower
     if found.is_slower:
         report.notes.append(
             f"On this CPU integers do not make it faster, so {report.path} was not written. Serve "

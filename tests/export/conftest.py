@@ -8,6 +8,14 @@ from tests.export.models import small_net
 from tests.export.quantised import every_layer, patterns, pictures
 from trainops_export import Engine, build_engine, export, quantize
 from trainops_export.runtimes._backend import CannotRunHere
+from trainops_export.timing._race import Contestant
+
+
+@pytest.fixture(autouse=True)
+def races_are_tied(monkeypatch):
+    """Both graphs run, but the machine's load must decide no test. `test_speed.py` sets times."""
+    run = Contestant.milliseconds
+    monkeypatch.setattr(Contestant, "milliseconds", lambda self: 0 * run(self) + 0.01)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """What follows from the times. A count of kernels stands in for the clock."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -11,17 +13,22 @@ from trainops_export.timing._race import Contestant
 pytestmark = pytest.mark.slow
 
 
-def quantise(tmp_path, monkeypatch, milliseconds, **options):
-    """`milliseconds` has what each layer adds to the 10 of fp32 if it is quantised."""
+def quantise(tmp_path, monkeypatch, milliseconds, lucky=(), **options):
+    """`milliseconds` has what each layer adds to the 10 of fp32 if it is quantised.
+
+    Graphs with a `lucky` number of quantised layers meet one quiet moment in each race.
+    """
     start = Contestant.__init__
 
     def remember(self, model, samples):
         start(self, model, samples)
         convs = (node for node in model.graph if node.op_type == "Conv")
-        self.time = 10 + sum(milliseconds[n.name] for n in convs if n.inputs[1].producer())
+        own = [milliseconds[n.name] for n in convs if n.inputs[1].producer()]
+        usual = 10 + sum(own)
+        self.times = itertools.cycle([usual / 2 if len(own) in lucky else usual, *[usual] * 49])
 
     monkeypatch.setattr(Contestant, "__init__", remember)
-    monkeypatch.setattr(Contestant, "milliseconds", lambda self: self.time)
+    monkeypatch.setattr(Contestant, "milliseconds", lambda self: next(self.times))
     g = Graph("n", 16, 4, 4)
     y = g.conv(g.conv("x", 16, 16, name="a"), 16, 16, (3, 3), group=16, name="depthwise")
     x = g.random.normal(size=(64, 16, 4, 4)).astype(np.float32)
@@ -34,6 +41,12 @@ def test_a_part_where_integers_lose_stays_in_floats(tmp_path, monkeypatch):
     left = {layer.name: layer.reason for layer in report.quantisation.layers if layer.reason}
     assert left == {"depthwise": "it is faster in floats"}
     assert (report.latency.ms, report.latency.fp32_ms) == (6, 10)
+
+
+def test_a_quiet_moment_on_a_busy_machine_decides_nothing(tmp_path, monkeypatch):
+    times = dict.fromkeys(["a", "depthwise", "b"], -1)
+    report = quantise(tmp_path, monkeypatch, times, lucky=(0, 1, 2))
+    assert report.quantisation.share == pytest.approx(1)
 
 
 def test_a_slower_file_is_written_only_on_request(tmp_path, monkeypatch):
