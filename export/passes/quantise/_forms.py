@@ -22,6 +22,7 @@ from ...graph._nodes import (
 from ._depthwise import pad_depthwise
 from ._grid import Scheme
 from ._layers import Layer, has_plain_weights
+from ._taps import crop_idle_taps
 
 GELU_OPSET = 20
 
@@ -33,6 +34,7 @@ def choose_forms(model: ir.Model, scheme: Scheme) -> None:
         passes.RemoveUnusedNodesPass()(model)
     if not scheme.for_cpu:
         return
+    crop_idle_taps(model)
     for node in _nodes(model, "Gelu"):
         _as_dense_layers(node)
     for node in _nodes(model, "HardSwish"):
