@@ -12,6 +12,7 @@ from ..core._files import PathLike, check_writable, existing_file
 
 # Protobuf stops at 2 GiB. The rest is room for the graph itself.
 SINGLE_FILE_LIMIT = 2**31 - 2**26
+_SCRATCH_LIMIT = 2**25
 _STORED_AS = "trainops.location"
 
 
@@ -48,9 +49,12 @@ def load_onnx(path: PathLike) -> ir.Model:
     return model
 
 
-def save_onnx(model: ir.Model, path: Path) -> None:
-    """Weights go to PATH.data only if they must. Not atomic: write to a `staged` path."""
-    if weight_bytes(model) > SINGLE_FILE_LIMIT:
+def save_onnx(model: ir.Model, path: Path, is_scratch: bool = False) -> None:
+    """Weights go to PATH.data only if they must. Not atomic: write to a `staged` path.
+
+    A scratch file's go there if they are large: it is then saved and loaded in half the time.
+    """
+    if weight_bytes(model) > (_SCRATCH_LIMIT if is_scratch else SINGLE_FILE_LIMIT):
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
     else:
         ir.save(ir.external_data.load_to_model(model), path, format="protobuf")

@@ -83,7 +83,7 @@ class OnnxRuntime(Backend):
 
 def session_of(model: ir.Model, optimised: bool) -> Any:
     with scratch_folder() as folder:
-        save_onnx(model, folder / "model.onnx")
+        save_onnx(model, folder / "model.onnx", is_scratch=True)
         return cpu_session(folder / "model.onnx", optimised)
 
 
@@ -96,7 +96,7 @@ def served_session(model: ir.Model, optimised_to: Path | None = None) -> Any:
         key = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(key, f"{optimised_to.name}.data")
     with scratch_folder() as folder, explained("ONNX Runtime cannot load the graph"):
-        save_onnx(model, path := folder / "model.onnx")
+        save_onnx(model, path := folder / "model.onnx", is_scratch=not optimised_to)
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
