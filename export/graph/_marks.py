@@ -18,6 +18,7 @@ MARKS_KEY = "trainops.layers"  # on the model
 MODULE_KEY = "trainops.module"  # on a node: the module that it came from
 FOLDED_KEY = "trainops.folded"  # on a node: the batch norms inside it, one a line
 SHARE_KEY = "trainops.share"  # on a quantised layer: its share of all multiply-adds
+STORED_KEY = "trainops.stored"  # of the Cast that restores a weight from its codes
 STEP_KEY = "trainops.step"  # on a QuantizeLinear: the step that calibration chose
 
 

@@ -26,6 +26,8 @@ from ..graph._nodes import (
 )
 from ..load._inputs import Tensors, as_feeds
 from ..passes.quantise._insert import code_look_ups
+from ..passes.quantise._layers import has_plain_weights
+from ..passes.quantise._storage import stored_codes
 from ..report import Comparison
 from ..runtimes._backend import Arrays, Backend
 from ..runtimes._onnxruntime import run_session, session_of, with_outputs
@@ -99,7 +101,7 @@ def compare_rounded_layers(
         feeds[given.name or ""] = expected[value.name or ""]
     actual, plain, noisy = (
         run_session(session_of(copy, optimised=False), feeds)
-        for copy in (cut, _plain(cut.clone()), _noisy(cut.clone()))
+        for copy in (cut, _plain(cut.clone()), _shaken(_noisy(cut.clone())))
     )
     # A fault makes later steps clip, as in a tuned block, and that would pass for rounding. So
     # the plain copy is judged too, with no excuse for clipping. A trained model may count on it.
@@ -216,6 +218,10 @@ def _noisy(model: ir.Model, seed: int = 0) -> ir.Model:
             noise *= steps.reshape([-1 if a == axis else 1 for a in range(len(shape))])
         constant = add_initializer(model.graph, f"{weight.name}.noise", noise.astype(dtype))
         append_after(weight, node_like(weight, op, [weight, constant]))
+    for weight in stored_codes(model):
+        noise = random.random(weight.shape.numpy(), np.float32) - 0.5  # type: ignore[union-attr]
+        constant = add_initializer(model.graph, f"{weight.name}.noise", noise)
+        append_after(weight, node_like(weight, "Add", [weight, constant]))
     for look_up, rows in code_look_ups(model):
         noise = random.random(required_input(look_up).shape.numpy(), np.float32) - 0.5  # type: ignore[union-attr]
         table = add_initializer(model.graph, f"{rows.name}.noise", noise)
@@ -224,6 +230,17 @@ def _noisy(model: ir.Model, seed: int = 0) -> ir.Model:
         )
         own.outputs[0].name = f"{table.name}.rows"
         append_after(rows, node_like(rows, "Add", [rows, own.outputs[0]]))
+    return model
+
+
+def _shaken(model: ir.Model) -> ir.Model:
+    """A layer may be in floats because its terms cancel, and then fp32's own rounding shows."""
+    factor = add_initializer(model.graph, "trainops.shake", np.array(1 + 2**-22, np.float32))
+    for node in filter(has_plain_weights, list(model.graph)):
+        x = required_input(node)
+        model.graph.insert_before(node, moved := node_like(x, "Mul", [x, factor]))
+        moved.name = moved.outputs[0].name = f"{node.outputs[0].name}.shaken"
+        node.replace_input_with(0, moved.outputs[0])
     return model
 
 

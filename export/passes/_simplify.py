@@ -10,7 +10,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
-from ..graph._marks import MODULE_KEY
+from ..graph._marks import MODULE_KEY, STORED_KEY
 from ..graph._nodes import attribute, op_type, remove
 
 # onnxscript's own list also folds batch norms, and takes an added 1e-9 for zero.
@@ -36,11 +36,15 @@ _UNTOUCHED = "trainops.untouched"  # a domain that no rewrite matches
 
 @contextmanager
 def sparing_unknown_nodes(model: ir.Model) -> Iterator[None]:
-    """Hides from all rewrites the nodes whose attributes or opset those would get wrong."""
+    """Hides from all rewrites the nodes whose attributes or opset those would get wrong.
+
+    A weight that is stored as codes is hidden too, or it would be folded back into floats.
+    """
     passes.InlinePass()(model)
     opset = model.opset_imports.get("", 0)
     for node in model.graph.all_nodes():
-        if node.domain == "" and _is_unknown_to_rewrites(node, opset):
+        is_stored = STORED_KEY in node.metadata_props
+        if node.domain == "" and (is_stored or _is_unknown_to_rewrites(node, opset)):
             node.domain = _UNTOUCHED
     yield
     for node in model.graph.all_nodes():
