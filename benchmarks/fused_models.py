@@ -27,13 +27,13 @@ def measure(workload: Workload) -> list[list[dict[str, Any]]]:
     rows = {str(workload): workload}
     if coarse := with_pixel_loss(workload):
         rows[f"{workload}, pixel loss"] = coarse
-    ways: Any = {name: (own, "trainops", "step", None) for name, own in rows.items()}
-    ways |= {name: (workload, "BatchNorm2d", "step", mode) for name, mode in PEERS.items()}
+    ways: Any = {name: (own, "trainops", None) for name, own in rows.items()}
+    ways |= {name: (workload, "BatchNorm2d", mode) for name, mode in PEERS.items()}
     if str(workload).startswith(_UNCOMPILED):
         del ways["compiled"]
     steps = {}
-    for name, way in ways.items():  # nothing is recorded yet, so the other jobs have the memory
-        steps[name] = training(*way, warm_up=2)
+    for name, (work, norm, mode) in ways.items():  # unrecorded, so the other jobs have the memory
+        steps[name] = training(work, norm, "step", mode, warm_up=2)
         torch.cuda.empty_cache()
     with alone():
         times = {name: 1e3 * time for name, time in wall_times(steps, 3, 6).items()}

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import trainops_export
 from benchmarks import int8_others
@@ -69,14 +68,14 @@ def figures(found: np.ndarray, exact: np.ndarray, labels: np.ndarray) -> dict[st
 def ours(source: Path, path: Path, task: Task, target: str) -> tuple[str, dict[str, Any]]:
     """The name of the row, and the columns that only trainops has."""
     quantise = partial(trainops_export.quantize, source, path, task.calibration, target=target)
-    by, start = "trainops", time.process_time()
+    by, start = "trainops", time.perf_counter()
     try:
         found = quantise().quantisation
     except trainops_export.ParityError:  # which raises again unless it was only slower
-        by, start = "trainops, `--allow-slower`", time.process_time()
+        by, start = "trainops, `--allow-slower`", time.perf_counter()
         found = quantise(allow_slower=target == "onnxruntime").quantisation
     assert found is not None
-    return by, {"INT8 share": 100 * found.share, "Seconds": time.process_time() - start}
+    return by, {"INT8 share": 100 * found.share, "Seconds": time.perf_counter() - start}
 
 
 def engines(name: str, task: Task, folder: Path) -> dict[str, Any]:
@@ -127,7 +126,6 @@ def jobs(cache: Path) -> dict[str, Callable[[Path], Rows]]:
 
 
 def run() -> list[Table]:
-    torch.set_num_threads(1)
     if "TRAINOPS_PHOTOS" not in os.environ:
         raise SystemExit(__doc__)
     accuracy = Table(
@@ -141,9 +139,8 @@ def run() -> list[Table]:
         * (not HAS_VNNI)
         + "The speed-up over fp32 is at batch 1 on one thread of ONNX Runtime, on a CPU "
         f"{'with' if HAS_VNNI else '**without**'} VNNI: the median of {ROUNDS} turns, with its "
-        "quartiles. The share is of the multiply-adds. The seconds are the processor's, with "
-        f"parity. The run could use {len(os.sched_getaffinity(0))} of the machine's cores, so with "
-        "more the wait is at most that long.",
+        "quartiles. The share is of the multiply-adds. The seconds are the wall time of the "
+        f"whole command on {len(os.sched_getaffinity(0))} cores, with parity.",
     )
     sizes = Table(
         "INT8: engines, in MB",

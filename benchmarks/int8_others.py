@@ -17,15 +17,15 @@ from benchmarks.int8_speed import one_thread, speed_ups
 from benchmarks.int8_tasks import GIVEN, photographs
 from benchmarks.pipelines import JUDGED, answer_in, figure, session_of, trained
 
-NAMES = "DeepLabV3", "DistilBERT", "DETR"
+NAMES = "U-Net", "DeepLabV3", "DistilBERT", "DETR"
 _GROUPS = 8
 _ALLOWED = "trainops, `--allow-slower`"
 METHOD = (
     f"Each is one `export` for `onnxruntime` with the default budget, on {GIVEN} samples. The "
-    "seconds are the processor's for all of it, with tracing and parity. DETR, at a side of 256, "
-    "and DeepLabV3, which is trained briefly to find drawn shapes, are the pipelines of "
-    f"[`zoo`](#zoo). Their figure is mAP or mIoU on {JUDGED - GIVEN} other photographs, with the "
-    f"fp32 file's answers as labels, and its standard error is from {_GROUPS} groups of them. "
+    "seconds include tracing and parity. DETR, at a side of 256, and the segmenters are the "
+    "pipelines of [`zoo`](#zoo). Their figure is mAP or mIoU on "
+    f"{JUDGED - GIVEN} other photographs, with the fp32 file's answers as labels, and its "
+    f"standard error is from {_GROUPS} groups of them. "
     "DistilBERT is the one for SST-2, and its figure is agreement on sentences that are put "
     "together from a few phrases. The speed-up is timed as above."
 )
@@ -59,14 +59,14 @@ def measure(name: str, folder: Path) -> list[dict[str, Any]]:
 def _both(model: Any, folder: Path, **options: Any) -> tuple[trainops_export.ExportReport, float]:
     trainops_export.export(model, path=folder / "fp32.onnx", check=False, **options)
     options |= {"path": folder / "int8.onnx", "precision": "int8", "target": "onnxruntime"}
-    start = time.process_time()
+    start = time.perf_counter()
     try:
         report = trainops_export.export(model, **options)
     except trainops_export.ParityError:  # which raises again unless it was only slower
-        start = time.process_time()
+        start = time.perf_counter()
         report = trainops_export.export(model, allow_slower=True, **options)
         report.notes.append(_ALLOWED)
-    return report, time.process_time() - start
+    return report, time.perf_counter() - start
 
 
 def _pictures(name: str, folder: Path) -> Result:
