@@ -10,7 +10,8 @@ import os
 from pathlib import Path
 
 from .jobs import VARIABLE
-from .results import DOCS, NAMES, measure, write_pages
+from .page import section
+from .results import DOCS, NAMES, measure, stored, write_pages
 
 
 def main() -> None:
@@ -20,8 +21,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
     parser.add_argument("--output", type=Path, default=DOCS)
     parser.add_argument("--page-only", action="store_true", help="use the stored results")
+    parser.add_argument("--show", action="store_true", help="print the stored results, whole")
     parser.add_argument(
-        "--jobs", type=int, default=1, help="rows to prepare at once, if the GPU has the memory"
+        "--jobs", type=int, default=1, help="rows to prepare at once; one is timed at a time"
     )
     arguments = parser.parse_args()
     if arguments.jobs < 1 or (arguments.jobs > 1 and "RANK" in os.environ):
@@ -31,6 +33,12 @@ def main() -> None:
         parser.error(
             f"no benchmark is called {', '.join(unknown)}. Choose from {', '.join(NAMES)}."
         )
+
+    if arguments.show:
+        results = stored(arguments.output)
+        for name in arguments.names or results:
+            print(section(name, results[name]) if name in results else f"{name} has no figures.")
+        return
 
     failed = []
     for name in () if arguments.page_only else arguments.names or NAMES:

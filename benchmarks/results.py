@@ -1,4 +1,4 @@
-"""Stores each benchmark's tables with the hardware and versions, and makes one page of them."""
+"""Stores each benchmark's tables with the hardware and versions, and writes the pages."""
 
 import importlib
 import importlib.metadata
@@ -11,6 +11,7 @@ from datetime import date
 from pathlib import Path
 
 from .headlines import with_headlines
+from .page import page
 from .table import Result, Table
 
 NAMES = (
@@ -38,21 +39,6 @@ NAMES = (
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _FORMAT = 1
 _LIBRARIES = ("cut_cross_entropy", "liger_kernel", "onnxruntime", "onnxslim", "pycuda", "timm")
-_INTRODUCTION = """# Benchmarks
-
-`python -m benchmarks` measures everything and writes this page, and `python -m benchmarks NAME`
-renews one part. `--jobs N` prepares rows side by side, and still times one at a time. The top of
-each file in `benchmarks/` names the packages and data that it needs. Liger, Cut CE and quack are
-timed if they are installed. Each part names its machine, and its version of trainops if that is
-after 0.1.0. Peers ran on the same machine in the same run, so compare ratios. A dash is a figure
-that was not measured.
-
-**With one rank, these figures hold no exchange between GPUs.** [`scale`](#scale) estimates that
-cost. To measure it, run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
-
-**Steps that the CPU bounds depend on the host**, and hosts differ by a factor of two or more. That
-holds for eager steps, and for captured ones that take longer than their GPU time.
-"""
 
 
 def measure(name: str, folder: Path) -> None:
@@ -79,15 +65,6 @@ def stored(folder: Path) -> dict[str, Result]:
         name: Result(result["machine"], [Table(**table) for table in result["tables"]])
         for name, result in found.items()
     }
-
-
-def page(results: dict[str, Result]) -> str:
-    parts = [_INTRODUCTION]
-    if missing := [f"`{name}`" for name in NAMES if name not in results]:
-        parts.append(f"These parts have no figures yet: {', '.join(missing)}.\n")
-    for name, (machine, tables) in results.items():
-        parts += [f"## `{name}`\n\n{', '.join(machine.values())}.\n", *(f"#{t}" for t in tables)]
-    return "\n".join(parts)
 
 
 def write_pages(folder: Path) -> Path:

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import results
 from benchmarks.headlines import with_headlines
+from benchmarks.page import page as page_of_figures
 from scripts import api_reference
 from tests import manual
 from tests.manual import ROOT
@@ -60,8 +61,15 @@ def test_links_lead_somewhere(page):
 def test_make_docs_has_been_run():
     stored, readme = results.stored(results.DOCS), (ROOT / "README.md").read_text()
     assert api_reference.PAGE.read_text() == api_reference.page()
-    assert (results.DOCS / "benchmarks.md").read_text() == results.page(stored)
+    assert (results.DOCS / "benchmarks.md").read_text() == page_of_figures(stored)
     assert readme == with_headlines(readme, stored)
+
+
+def test_show_prints_what_the_page_leaves_out():
+    line = [sys.executable, "-m", "benchmarks", "--show", "fused_models"]
+    printed = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    tables = results.stored(results.DOCS)["fused_models"].tables
+    assert len(tables) > 1 and all(table.grid() in printed for table in tables)
 
 
 def test_the_page_of_errors_quotes_real_messages():
