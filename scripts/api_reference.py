@@ -23,6 +23,12 @@ _MODULES = {
     "trainops_export": None,
     "trt_plugins": None,
 }
+_COMMON = "command", "versions"
+_REPORTS = """### Reports
+
+Each holds its `command` and the libraries' `versions`. Print it, or call `to_text`, `to_dict`,
+`to_json`, `to_html` or `save(path)`. One that has a verdict has `.passed`. `help()` explains the
+fields:"""
 _HEAD = """# API reference
 
 `make docs` writes this page from the docstrings. For a command, run `trainops COMMAND --help`.
@@ -30,13 +36,21 @@ _HEAD = """# API reference
 
 
 def _signature(name: str, target: Any) -> str:
-    if dataclasses.is_dataclass(target) and target.__module__.startswith("trainops_export.report"):
-        return f"{name}: {', '.join(field.name for field in dataclasses.fields(target))}"
     if inspect.isclass(target) and issubclass(target, Exception):
         return f"{name}({target.__bases__[0].__name__})"
     found = inspect.signature(target.__init__ if inspect.isclass(target) else target)
     parameters = [p for p in found.parameters.values() if p.name != "self"]
     return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def _is_record(target: Any) -> bool:
+    is_report = target.__module__.startswith("trainops_export.report")
+    return is_report and dataclasses.is_dataclass(target)
+
+
+def _fields(name: str, target: Any) -> str:
+    own = [field.name for field in dataclasses.fields(target) if field.name not in _COMMON]
+    return f"- `{name}`: {', '.join(own)}"
 
 
 def _prose(docstring: str) -> str:
@@ -52,7 +66,8 @@ def _entry(name: str, target: Any) -> Iterator[str]:
         raise SystemExit(f"Give {name} a docstring.")
     signature = textwrap.fill(_signature(name, target), 96, subsequent_indent="    ")
     yield from (f"### `{name}`", textwrap.indent(signature, "    "), _prose(docstring))
-    for attribute, member in vars(target).items() if inspect.isclass(target) else ():
+    is_ours = inspect.isclass(target) and ".trainers." not in target.__module__  # no overrides
+    for attribute, member in vars(target).items() if is_ours else ():
         is_member = inspect.isfunction(member) or isinstance(member, property)
         if is_member and member.__doc__ and not attribute.startswith("_"):
             title = attribute if isinstance(member, property) else _signature(attribute, member)
@@ -64,9 +79,15 @@ def page() -> str:
     for path, names in _MODULES.items():
         module = importlib.import_module(path)
         parts.append(f"## `{path}`")
+        records = []
         for name in names or module.__all__:
-            if not inspect.ismodule(target := getattr(module, name)):
+            if inspect.ismodule(target := getattr(module, name)):
+                continue
+            if _is_record(target):
+                records.append(_fields(name, target))
+            else:
                 parts += _entry(name, target)
+        parts += [_REPORTS, "\n".join(records)] if records else []
     return "\n\n".join([_HEAD.strip(), *parts]) + "\n"
 
 

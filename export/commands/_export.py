@@ -89,18 +89,16 @@ def export(
 
     Args:
         example_inputs: A tensor, a tuple of them, or a dict by name. Any None, bool, number or
-            text among them is fixed in the graph. None takes the first sample of `data`, or
-            else the example that the model carries.
+            text among them is fixed in the graph. None takes one from `data` or the model.
         batch_norm: "fold" into other layers, "keep" as standard nodes, or a TensorRT "plugin".
-        precision: "fp32", "fp16" or "bf16", where what would overflow stays in fp32. Or "int8"
-            or "fp8", calibrated on `data`.
+        precision: "fp32", "fp16" or "bf16". Or "int8" or "fp8", calibrated on `data`.
         cast_io: Give inputs and outputs that precision too.
         static_batch: Fix the batch size at the example's.
         dynamic: More dynamic axes: "height", "width", "depth" or "[INPUT:]AXIS=NAME".
-        data: Real inputs, a file of them or a folder of pictures, for ranges and parity.
-        tolerance: For parity, in place of the one that follows from PyTorch's own error.
+        data: Real inputs, a file of them or a folder of pictures.
+        tolerance, metric: As in `verify`.
         check: Whether to verify.
-        engine: Where to put a TensorRT engine, built once the ONNX file is in place.
+        engine: Where to put a TensorRT engine.
         engine_options: Arguments for `build_engine`, such as {"batch": "1:8:32"}.
         triton: A Triton model repository, to put the engine in, or else the ONNX file.
         target, float_precision, max_drop, keep_float, allow_slower: As in `quantize`.
@@ -111,7 +109,6 @@ def export(
         nms: The file gives count, boxes, scores and labels. True, or a dict of any of "score",
             "iou" and "max_detections".
         mask: The file gives a class for each pixel.
-        metric: "top1", "map", "miou", "cosine", or a function of a sample's outputs and target.
     """
     check_choice("batch_norm", batch_norm, ("fold", "keep", "plugin"))
     check_choice("precision", precision, ("fp32", "fp16", "bf16", *QUANTISED))

@@ -27,9 +27,7 @@ def fold(
 ) -> FoldReport:
     """Folds batch norms and merges parallel branches. The two paths may be the same.
 
-    Unless `check` is off, both files then run on `inputs`, or on random ones. If they differ,
-    this raises ParityError and writes nothing. Nor does a result that could not be judged replace
-    a file.
+    Both files then run on `inputs`, or on random ones. If they differ, this raises ParityError.
     """
     check_tolerance(tolerance)
     source = existing_file(onnx_in, "ONNX file")

@@ -18,7 +18,7 @@ _RTX = "Triton cannot load an engine of tensorrt-rtx, so it gets the ONNX file."
 def write_triton_repository(artifact_path: PathLike, folder: PathLike) -> Path:
     """Puts an ONNX file or an engine into `folder` as a model named after the file.
 
-    Returns the model's folder. Other models stay as they are, and so does an edited config.pbtxt.
+    Returns the model's folder. Other models stay as they are.
     """
     path = existing_file(artifact_path, "artifact")
     home = check_repository(path, folder)

@@ -1,4 +1,9 @@
-"""What Triton must be told of an artifact: its tensors, and whether requests may be batched."""
+"""What Triton must be told of an artifact: its tensors, and whether requests may be batched.
+
+They may only if each output has a row for each sample, which the other samples do not change. That
+is tried on made-up inputs, and where those do not run, the axes' names decide. Triton forms batches
+from 1 up, so batching is off for an engine whose smallest batch is larger.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -56,11 +56,10 @@ def verify(
 ) -> ParityReport:
     """Compares an exported file with `model` in float64. See `.passed` and `.first_divergence`.
 
-    `inputs` are any number of samples, a file of them, or a folder of pictures. Without them,
-    random ones are used. `backend` is "onnxruntime" for an ONNX file and "tensorrt" for an engine,
-    unless it is given. `tolerance` bounds each output's error. By default it follows from
-    PyTorch's own error at the artifact's precision, and every layer must meet its own too.
-    `metric` is the task's own figure, as in `export`.
+    `inputs` are samples, a file of them or a folder of pictures, and by default random. `backend`
+    is by default "onnxruntime", or "tensorrt" for an engine. `tolerance` bounds each output's error
+    in place of the one that follows from PyTorch's own.
+    `metric` is "top1", "map", "miou", "cosine", or a function of a sample's outputs and target.
     """
     return verified(model, artifact_path, inputs, backend, tolerance, metric=metric)
 

@@ -42,8 +42,7 @@ def build_engine(
 ) -> EngineReport:
     """Builds a strongly typed engine, so its precision is that of the ONNX graph.
 
-    Writes a plain plan to `engine_path` and the returned report to `engine_path + ".json"`.
-    A failed build changes no file.
+    The report also goes to `engine_path + ".json"`. A failed build changes no file.
 
     Args:
         batch: The batch sizes to accept: one size, "MIN:OPT:MAX" or a tuple. Default: 1:8:32.
@@ -52,12 +51,9 @@ def build_engine(
         workspace_bytes: The most scratch memory that a layer may use.
         timing_cache: A file that makes later builds faster. It is read and then updated.
         tensorrt: "tensorrt" or "tensorrt-rtx". Default: the first of them that is installed.
-        check: Verifies the new engine before it replaces an old one, given its path. If the
-            verdict is "failed" or "inconclusive", this raises ParityError. Without it, the
-            engine is not run.
+        check: Verifies the new engine, given its path, before it replaces an old one.
         turing: Makes a tensorrt-rtx engine serve Turing cards too, and not only later ones.
-        allow_larger: Writes a quantised engine even if it is larger than the fp16 one. Otherwise
-            that raises ParityError.
+        allow_larger: Writes a quantised engine even if it is larger than the fp16 one.
     """
     source, engine = existing_file(onnx_path, "ONNX file"), Path(engine_path).expanduser()
     cache = None if timing_cache is None else Path(timing_cache).expanduser()

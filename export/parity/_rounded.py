@@ -2,6 +2,8 @@
 
 What it explains is measured, as the difference between two copies of the graph. The plain one
 rounds no activation. The noisy one rounds them all, and moves each weight by up to half its step.
+
+It needs ONNX Runtime 1.30: before that, the CPU's Q truncates fp16 where it should round.
 """
 
 from collections.abc import Callable, Mapping

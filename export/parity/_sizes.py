@@ -1,4 +1,9 @@
-"""Chooses the sizes at which each dynamic axis is tried, beside those of the data."""
+"""Chooses the sizes at which each dynamic axis is tried, beside those of the data.
+
+A batch is run at 1 and at another size. Each other axis is run at twice its size, and at the next
+size that the model takes. The model also runs on shapes alone, up to a batch of 1,024 and 16 times
+each other axis, to find branches such as `batch > 16`. The file is run there too, if that fits.
+"""
 
 import math
 import re

@@ -1,4 +1,12 @@
-"""Writes fp16 or bf16 into a folded fp32 graph, and keeps in fp32 what would not survive it."""
+"""Writes fp16 or bf16 into a folded fp32 graph, and keeps in fp32 what would not survive it.
+
+A node stays in fp32 if:
+- a weight or a constant is beyond the type's range, as a mask of `finfo.min` is;
+- an activation reaches half of that range, or would on dynamic axes of 65,536 (see `_peaks.py`);
+- a value is so small that it would lose its digits, as an epsilon of 1e-12 would;
+- ONNX or TensorRT lacks the operator in that type;
+- it is arithmetic on shapes or positions, or an If or a Loop.
+"""
 
 import ml_dtypes
 import numpy as np

@@ -6,7 +6,7 @@ float weight with one step for all channels. Some kernels take no fp16 steps, an
 overflow on the codes that TensorRT gets.
 
 A Sum of one term on the way stops that. ONNX Runtime keeps it, unlike an Identity, and TensorRT
-drops it.
+drops it: TensorRT-RTX builds the same kernels with and without.
 """
 
 import onnx_ir as ir
