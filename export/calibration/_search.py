@@ -11,7 +11,6 @@ from ..graph._flow import after_selection
 from ..graph._marks import layer_name
 from ..load._samples import Samples
 from ..passes.quantise._layers import Layer, has_plain_weights, rounded_inputs
-from ..passes.quantise._storage import store_as_codes
 from ..report import Budget, QuantisedLayer
 from ..runtimes._integer_kernels import in_integer_kernels
 from ..timing._race import CALL_MS, Contestant, race
@@ -19,6 +18,7 @@ from ._budget import Split
 from ._harm import Harm
 from ._measures import Measure
 from ._quantiser import Quantiser
+from ._storing import choices_to_store, with_stored
 from ._tuning import tune
 
 _LEAST_CUT, _MOST_CUT = 1.15, 4  # of the harm, from one try to the next
@@ -28,7 +28,6 @@ _PARTS = 4
 _HARMED_WORK, _HARMED_SAMPLES = 5e10, (6, 48)
 _DEAR = 0.1  # of the outputs' variance, for all multiply-adds
 _MOST_SPARED = 0.1  # of the multiply-adds; the budget may take more
-_LARGE = 2**14  # values of a weight that is worth storing in 8 bits
 _SPARED = "it does much harm for its size"
 
 
@@ -45,6 +44,7 @@ class Search:
         self._reasons = dict(quantiser.reasons)
         self._trials: dict[frozenset[ir.Node], Budget] = {}
         self._fused: set[frozenset[ir.Node]] = set()
+        self._calibration = split.calibration
         self.tuned_blocks = 0
         if not measure.sees_selected_rows:
             picked = after_selection(quantiser.model)
@@ -97,10 +97,12 @@ class Search:
     def result(self) -> ir.Model:
         """The weights of large layers in floats are stored in 8 bits, if the budget allows."""
         self._keep_budget()
-        for stored in filter(None, dict.fromkeys(self._worth_storing())):
-            model, twins = self._quantiser.build(self.layers)
-            for node in stored:
-                store_as_codes(Layer(twins[node]))
+        choices = []
+        if self._quantiser.scheme.for_cpu and self.budget.holds:
+            spent = max(self.budget.spent, 1e-9) ** self._measure.power
+            room = self._harms[self._at] * (1 / spent - 1) / 2  # half of what the budget has left
+            choices = choices_to_store(self._harm, self.layers, room)
+        for stored, model in with_stored(self._quantiser, self.layers, choices, self._calibration):
             with step(f"Judging with {len(stored)} more weights in 8 bits"):
                 budget = self._measure.of(model)
             if budget.holds:
@@ -161,19 +163,6 @@ class Search:
             if choice == self._at:
                 return
             self._go_to(choice, "the accuracy budget needs it")
-
-    def _worth_storing(self) -> Iterator[tuple[ir.Node, ...]]:
-        """All, and then the least harmful for their size, up to half of the budget's rest."""
-        if not (self._quantiser.scheme.for_cpu and self.budget.holds):
-            return
-        left = (node for node in self._harm.layers if self._reasons[node])
-        sizes = {node: Layer(node).weight.size for node in left if has_plain_weights(node)}
-        harms = {node: self._harm.of_weights[node] for node in sizes if sizes[node] >= _LARGE}
-        yield (order := tuple(sorted(harms, key=lambda node: harms[node] / sizes[node])))
-        spent = max(self.budget.spent, 0) ** self._measure.power
-        room = self._harms[self._at] * (1 - spent) / 2
-        totals = itertools.accumulate(map(harms.__getitem__, order))
-        yield order[: sum(total * spent <= room for total in totals)]
 
     def _parts(self) -> Iterator[list[ir.Node]]:
         """Kinds of layers that often lose, and then runs of layers."""

@@ -17,15 +17,16 @@ _BIAS_CODES = 2**30  # int32, with room for the products
 
 
 def round_layer(
-    layer: Layer, seen: Seen, grid: Grid, scheme: Scheme, float_type: Any
+    layer: Layer, seen: Seen, grid: Grid | None, scheme: Scheme, float_type: Any
 ) -> RoundedWeight:
+    """Without a `grid` for its input, the layer computes in floats."""
     exact, bias, by_group = layer.matrix(), layer.bias(), (layer.groups, -1)
     limit, rows = scheme.weight_limit, exact.reshape(len(bias), -1)
     steps = np.abs(rows).max(1) / limit
-    if has_pairs := scheme.limits_pairs(layer.is_depthwise) and rows.shape[1] > 1:
+    if has_pairs := grid and scheme.limits_pairs(layer.is_depthwise) and rows.shape[1] > 1:
         for signed in rows, -rows:  # with a little room for the rounding
             steps = np.maximum(steps, np.partition(signed, -2)[:, -2:].sum(1) / (PAIR_LIMIT - 2))
-    if scheme.for_cpu:  # a nearly silent channel's bias must still fit
+    if grid and scheme.for_cpu:  # a nearly silent channel's bias must still fit
         steps = np.maximum(steps, np.abs(bias) / (grid.step * _BIAS_CODES))
     steps, among_taps = np.where(steps > 0, steps, 1), _among_taps(layer, seen)
     if layer.is_depthwise and scheme.precision == "int8":
@@ -44,7 +45,7 @@ def round_layer(
     stored = codes(in_steps, dtype)
     rounded = stored.astype(np.float32) * each
 
-    errors = grid.rounded(seen.rows) - seen.rows
+    errors = (grid.rounded(seen.rows) if grid else seen.rows) - seen.rows
     mean, shift = seen.mean.reshape(by_group), errors.mean(0).reshape(by_group)
     taps = np.diag(among_taps)
     drift = _through((rounded - exact) @ taps, mean) + _through(rounded @ taps, shift)

@@ -36,6 +36,8 @@ from ..runtimes._onnxruntime import run_session, session_of, with_outputs
 from ._outputs import Oracle
 from ._tolerance import FEW_VALUES, LUCK, margin_for, tolerance_for
 
+_DRAWS = 4  # of the noise, before a layer fails
+
 
 class RoundedOracle:
     """The reference, whose own error is that of the artifact's rounding steps."""
@@ -101,31 +103,39 @@ def compare_rounded_layers(
             node.replace_input_with(index, given)
         cut.graph.inputs.append(given)
         feeds[given.name or ""] = expected[value.name or ""]
-    actual, plain, noisy = (
-        run_session(session_of(copy, optimised=False), feeds)
-        for copy in (cut, _plain(cut.clone()), _shaken(_noisy(cut.clone())))
-    )
+
+    def run(copy: ir.Model) -> Arrays:
+        return run_session(session_of(copy, optimised=False), feeds)
+
+    actual, plain = run(cut), run(_plain(cut.clone()))
     # A fault makes later steps clip, as in a tuned block, and that would pass for rounding. So
     # the plain copy is judged too, with no excuse for clipping. A trained model may count on it.
     clipped = None
     if any(STEP_KEY in node.metadata_props for node in cut.graph):
-        clipped = run_session(session_of(_clipped(cut.clone()), optimised=False), feeds)
+        clipped = run(_clipped(cut.clone()))
     folded, problems = folded_before(runtime.graph, marks), _wrong_steps(runtime.graph, marks)
-    layers = []
-    for mark in marks:
-        name = mark.value
-        found = [
-            _compare(
-                mark.module,
-                y[name],
-                expected[name],
-                noisy[name] - quiet[name].astype("f4"),
-                runtime,
-            )
-            for y, quiet in ((actual, plain), (plain, clipped))
-            if quiet is not None
+    pairs = [(actual, plain), *([(plain, clipped)] if clipped else [])]
+
+    def judged(mark: Mark, draws: list[Arrays]) -> Comparison:
+        name, found = mark.value, []
+        for y, quiet in pairs:
+            squares = (np.square(each[name] - quiet[name].astype("f4")) for each in draws)
+            noise = np.sqrt(sum(squares) / len(draws))
+            found.append(_compare(mark.module, y[name], expected[name], noise, runtime))
+        return next((each for each in found if not each.passed), found[0])
+
+    draws = [run(_shaken(_noisy(cut.clone())))]
+    layers = [judged(mark, draws) for mark in marks]
+    # Behind a gate, a channel's error is nearly one number, and one draw of it may be small.
+    if doubted := [mark for mark, layer in zip(marks, layers, strict=True) if not layer.passed]:
+        for seed in range(1, _DRAWS):
+            more = run(_shaken(_noisy(cut.clone(), seed)))
+            draws.append({mark.value: more[mark.value] for mark in doubted})
+        layers = [
+            judged(m, draws) if m in doubted else x for m, x in zip(marks, layers, strict=True)
         ]
-        layers.append(layer := next((each for each in found if not each.passed), found[0]))
+    for mark, layer in zip(marks, layers, strict=True):
+        name = mark.value
         layer.folded = [other for other in folded[name] if other != mark.module]
         if name in problems:
             layer.error, layer.problem = None, problems[name]
@@ -236,13 +246,18 @@ def _noisy(model: ir.Model, seed: int = 0) -> ir.Model:
 
 
 def _shaken(model: ir.Model) -> ir.Model:
-    """A layer may be in floats because its terms cancel, and then fp32's own rounding shows."""
-    factor = add_initializer(model.graph, "trainops.shake", np.array(1 + 2**-22, np.float32))
+    """A layer may be in floats because its terms cancel, and then fp32's own rounding shows.
+
+    So each computes at another scale, where every sum rounds anew.
+    """
+    factor = add_initializer(model.graph, "trainops.shake", np.array(1.37, np.float32))
     for node in filter(has_plain_weights, list(model.graph)):
-        x = required_input(node)
-        model.graph.insert_before(node, moved := node_like(x, "Mul", [x, factor]))
-        moved.name = moved.outputs[0].name = f"{node.outputs[0].name}.shaken"
-        node.replace_input_with(0, moved.outputs[0])
+        for index in 0, 2:
+            if x := optional_input(node, index):
+                model.graph.insert_before(node, scaled := node_like(x, "Mul", [x, factor]))
+                scaled.name = scaled.outputs[0].name = f"{node.outputs[0].name}.shaken{index}"
+                node.replace_input_with(index, scaled.outputs[0])
+        append_after(y := node.outputs[0], node_like(y, "Div", [y, factor]))
     return model
 
 

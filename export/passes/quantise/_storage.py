@@ -5,22 +5,21 @@ ONNX Runtime folds a Cast and a Mul when it loads the file, whereas it would run
 
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from ...graph._marks import MODULE_KEY, STORED_KEY, layer_name
-from ...graph._nodes import add_initializer, node_like, op_type, required_input
-from ._grid import codes, storable
+from ...graph._nodes import add_initializer, node_like, op_type
+from ._insert import RoundedWeight, insert_bias
 from ._layers import Layer
 
 
-def store_as_codes(layer: Layer) -> None:
-    node, weight, name = layer.node, layer.weight, layer_name(layer.node)
-    graph, old = node.graph, required_input(node, 1)
+def store_as_codes(node: ir.Node, weight: RoundedWeight) -> None:
+    graph, name = node.graph, layer_name(node)
     assert graph is not None
-    others = tuple(axis for axis in range(weight.ndim) if axis != layer.axis)
-    steps = storable(np.abs(weight).max(others, keepdims=True) / 127, np.float32)
-    small = add_initializer(graph, f"{name}.weight.q", codes(weight / steps, np.int8))
+    if weight.bias is not None and (place := Layer(node).bias_place()):
+        insert_bias(*place, weight.bias, None)
+    small = add_initializer(graph, f"{name}.weight.q", weight.codes)
+    steps = weight.steps.reshape(weight.step_shape)
     cast = node_like(small, "Cast", [small], {"to": int(ir.DataType.FLOAT)}, ir.DataType.FLOAT)
     wide = cast.outputs[0]
     scale = node_like(wide, "Mul", [wide, add_initializer(graph, f"{name}.weight.step", steps)])
@@ -28,8 +27,6 @@ def store_as_codes(layer: Layer) -> None:
     scale.metadata_props[MODULE_KEY] = name
     graph.insert_before(node, [cast, scale])
     node.replace_input_with(1, scale.outputs[0])
-    if not old.uses():
-        graph.initializers.pop(old.name or "", None)
 
 
 def stored_codes(model: ir.Model) -> Iterator[ir.Value]:

@@ -14,6 +14,7 @@ from tests.export.models import Composed, operators, small_net, write_classes
 from tests.export.quantised import File, patterns, pictures, run
 from trainops_export import ExportError, TensorSpec, export, load_report, quantize, verify
 from trainops_export.cli import app
+from trainops_export.parity import _rounded
 from trainops_export.parity._yardstick import Yardstick
 
 X = pictures(8, seed=2)
@@ -37,6 +38,19 @@ def test_each_fault_fails_in_its_own_layer_alone(quantised, tmp_path, kind):
         file = File(path)
         file.scaled(file.source(file.named("last.0/Conv"), index).input[1], factor, faulty)
         assert failing(patterns(), faulty) == ["last.1"]
+
+
+@pytest.mark.slow
+def test_one_lucky_draw_of_the_noise_fails_no_right_layer(quantised, monkeypatch):
+    noisy = _rounded._noisy
+
+    def lucky(model, seed=0):
+        is_cut = any(value.name.endswith(".given") for value in model.graph.inputs)
+        return _rounded._plain(model) if is_cut and not seed else noisy(model, seed)
+
+    monkeypatch.setattr(_rounded, "_noisy", lucky)
+    report = verify(patterns(), quantised()[0], X)
+    assert report.passed and report.layers
 
 
 @pytest.mark.slow

@@ -12,10 +12,10 @@ from trainops_export import export, fold, verify
 pytestmark = pytest.mark.slow
 
 
-def with_offset(kind, jumble=0):
+def with_offset(kind, outlier=0):
     """The middle layer reads a small signal on top of a large constant, which 8 bits lose.
 
-    Its weights add up to 0. They do so in pairs, which rounding keeps, unless they are jumbled.
+    An `outlier` and its negative weigh two equal inputs, and round the other weights to nothing.
     """
 
     def forward(self, x):
@@ -24,8 +24,11 @@ def with_offset(kind, jumble=0):
     torch.manual_seed(0)
     make = nn.Linear if kind == "dense" else lambda a, b: nn.Conv2d(a, b, 1)
     model = Composed(forward, before=make(8, 128), middle=make(128, 128), after=make(128, 8))
-    half = model.middle.weight.data[:, :64]
-    model.middle.weight.data[:, 64:] = -half.flip(1) + jumble * (half - half.roll(1, 1))
+    weight = model.middle.weight.data
+    weight[:, 1:-1] -= weight[:, 1:-1].mean(1, keepdim=True)
+    weight[:, 0], weight[:, -1] = outlier, -outlier
+    for tensor in model.before.weight.data, model.before.bias.data:
+        tensor[-1] = tensor[0]
     return model, torch.randn(64, 8, *[] if kind == "dense" else [2, 2])
 
 
@@ -57,7 +60,7 @@ def test_the_file_is_small_and_a_session_restores_the_weight_once(tmp_path, kind
 
 @pytest.mark.parametrize("options", [{}, {"keep_float": "middle"}])
 def test_a_weight_stays_exact_for_the_budget_or_on_request(tmp_path, options):
-    (model, x), path = with_offset("dense", jumble=not options), tmp_path / "m.onnx"
+    (model, x), path = with_offset("dense", outlier=0 if options else 30), tmp_path / "m.onnx"
     reason, report = quantise(model, x, path, **options)
     assert reason and "stored" not in reason and report.passed
     assert report.bytes > 4 * 128 * 128 and error_of(path, model, torch.randn_like(x)) < 0.03
