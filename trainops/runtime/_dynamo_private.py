@@ -137,9 +137,12 @@ def _exact_semantics(dry: bool) -> Iterator[None]:
             _break("a cached function")
         return trace_wrapper(self, *args)
 
+    def value(node: fx.Node, *args: Any, **kwargs: Any) -> Any:
+        return _in_eager_dtype(node, fake_value(node, *args, **kwargs))
+
     def value_or_break(*args: Any, **kwargs: Any) -> Any:
         try:
-            return fake_value(*args, **kwargs)
+            return value(*args, **kwargs)
         except Exception as error:
             _break(str(error))
 
@@ -151,11 +154,33 @@ def _exact_semantics(dry: bool) -> Iterator[None]:
         mock.patch.object(variables.misc.AutogradFunctionVariable, "call_apply", function),
         mock.patch.object(checkpoints, "call_function", checkpoint),
         mock.patch.object(wrappers, "call_function", wrapper),
-        mock.patch.object(
-            variables.builder, "get_fake_value", value_or_break if dry else fake_value
-        ),
+        mock.patch.object(variables.builder, "get_fake_value", value_or_break if dry else value),
     ):
         yield
+
+
+def _in_eager_dtype(node: fx.Node, value: Any) -> Any:
+    """Dynamo decomposes a resize before autocast sees it. At fixed sizes, torch does not."""
+    is_resize = any(word in str(node.target) for word in ("interpolate", "upsample"))
+    if not (is_resize and isinstance(value, torch.Tensor)):
+        return value
+    if not torch.is_autocast_enabled(value.device.type):
+        return value
+
+    def fixed(source: fx.Node) -> Any:
+        found = source.meta["example_value"]
+        if isinstance(found, torch.Tensor):
+            return torch.empty([*map(hint, found.shape)], dtype=found.dtype, device=found.device)
+        return fx.node.map_aggregate(found, number)
+
+    def number(x: Any) -> Any:
+        return x.node.hint if isinstance(x, torch.SymInt | torch.SymFloat) else x
+
+    with torch._subclasses.FakeTensorMode():
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), fixed)
+        dtype = node.target(*args, **kwargs).dtype  # type: ignore[operator]
+    with value.fake_mode:  # type: ignore[attr-defined]
+        return value.to(dtype)
 
 
 def _classes_guarded_once() -> Any:

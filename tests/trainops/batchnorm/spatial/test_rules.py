@@ -25,7 +25,7 @@ from tests.trainops.batchnorm.reference import assert_near, randomise, with_refe
 from trainops import convert_sync_batchnorm, fused_layers, fusion_report
 from trainops.batchnorm.fusion import _backend, _run
 from trainops.batchnorm.fusion.rules import _layout, _windows
-from trainops.batchnorm.spatial import _operand
+from trainops.batchnorm.spatial import _merge, _operand
 
 from .test_kernels import at_any_size
 
@@ -187,22 +187,48 @@ AFTER_A_RESIZE = {
 }
 
 
-@pytest.mark.gpu
+@pytest.fixture
+def resizes_in_fp32(device):
+    """CUDA's autocast has that rule. A CPU's gets it for the test."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("upsample_nearest2d", "upsample_bilinear2d") if device == "cpu" else ():
+        torch.library.register_autocast(f"aten::{name}", "cpu", torch.float32, lib=library)
+    _merge._resized_dtype.cache_clear()
+    yield
+    library._destroy()
+    _merge._resized_dtype.cache_clear()
+
+
 @pytest.mark.parametrize("is_last", [True, False], ids=["channels_last", "nchw"])
-def test_dtypes_after_a_resize_are_those_of_autocast(is_last):
-    """In Dynamo's trace they are not."""
+def test_dtypes_after_a_resize_are_those_of_autocast(device, resizes_in_fp32, is_last):
     for name, then in AFTER_A_RESIZE.items():
 
         def body(m, x, then=then):
             z = m.branch(x)
             return then(m, z, F.interpolate(F.avg_pool2d(z, 2), scale_factor=2))
 
-        plain, x = in_layout(Custom(body).cuda(), torch.randn(4, 4, 8, 8).cuda(), is_last)
+        plain, x = in_layout(Custom(body).to(device), torch.randn(4, 4, 8, 8).to(device), is_last)
         model = convert_sync_batchnorm(copy.deepcopy(plain), fuse=True)
-        with at_any_size(), in_any_precision(), torch.autocast("cuda", torch.float16):
+        with at_any_size(), in_any_precision(), torch.autocast(device, torch.float16):
             y, expected = model(x), plain(x)
         assert (y.dtype, y.stride()) == (expected.dtype, expected.stride()), name
         assert_near(y, expected, torch.bfloat16)
+
+
+def test_a_forward_reads_the_dtype_of_a_resize_at_any_size(device, resizes_in_fp32):
+    def body(m, x):
+        z = m.bn(m.branch(x)).relu()
+        up = F.interpolate(z, x.shape[2:], mode="bilinear")
+        return up * torch.finfo(up.dtype).bits, F.interpolate(z, scale_factor=1.5).element_size()
+
+    model = convert_sync_batchnorm(Custom(body).to(device), fuse=True)
+    for side in 8, 10, 12:
+        with torch.autocast(device, torch.bfloat16):
+            y, size = model(x := torch.randn(4, 4, side, side, device=device))
+            z = model.branch(x).double()
+        z = F.batch_norm(z, None, None, model.bn.weight.double(), model.bn.bias.double(), True)
+        assert (y.dtype, size) == (torch.float32, 4) and not fusion_report(model).breaks
+        assert_near(y, 32 * z.relu(), torch.bfloat16)
 
 
 def _mobile_on_ranks():

@@ -1,5 +1,4 @@
-"""Autocast resizes in fp32, but in Dynamo's trace a resize keeps its dtype. So that of all that
-follows from it is known only when the graph runs."""
+"""Autocast resizes in fp32. Where all that read a result cast it, it can be made in their dtype."""
 
 from typing import Any
 
@@ -7,33 +6,8 @@ import torch
 from torch import fx
 
 from ...spatial._operand import HALVES
-from .._traced import batch_norm
-from ._graph import DTYPE_OF, PRODUCERS, form_of, name_of, recognise, uses_of, value_of
-from ._spellings import ADDS_IN_PLACE, POOLS, as_activation, function_of, is_identity
-
-
-def mark_unknown_dtypes(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        if (
-            getattr(value_of(node), "dtype", None) not in HALVES
-            and type(value_of(node)) is not tuple
-        ):
-            continue
-        if (source := _same_dtype_as(node)) is not None:
-            node.meta.update({k: v for k, v in source.meta.items() if k == DTYPE_OF})
-        elif name_of(node).startswith(("interpolate", "upsample")) or (
-            function_of(node) not in PRODUCERS
-            and any(DTYPE_OF in x.meta for x in node.all_input_nodes)
-        ):
-            node.meta[DTYPE_OF] = node.name
-
-
-def _same_dtype_as(node: fx.Node) -> Any:
-    if node.target is batch_norm:
-        return node.kwargs["x"]
-    found = recognise(as_activation, node)
-    keeps_it = function_of(node) in (*ADDS_IN_PLACE, *POOLS) or recognise(is_identity, node)
-    return node.args[0] if node.args and (keeps_it or (found and found[0].slopes is None)) else None
+from ._graph import PRODUCERS, form_of, uses_of
+from ._spellings import ADDS_IN_PLACE, function_of
 
 
 def read_as(node: fx.Node) -> torch.dtype | None:

@@ -21,7 +21,7 @@ PRODUCERS = {
 }
 # In a node's meta: it runs channels-last whatever the trace shows; it is ours, and allocates.
 IS_LAST, _IS_FRESH = "trainops_is_last", "trainops_is_fresh"
-DTYPE_OF = "trainops_dtype_of"  # if the trace may be wrong: its dtype, or a node that shares it
+DTYPE_OF = "trainops_dtype_of"  # where a rule has changed that of the trace
 # These read their inputs, and return memory of their own.
 _ALLOCATING = {
     *PRODUCERS,

@@ -67,7 +67,7 @@ def _rewrite(inside: set[fx.Node], kept: set[fx.Node], leaving: set[fx.Node]) ->
         for x in _activations_of(node):
             if x not in kept:
                 dtype = form_of(node if is_convolution else x)[1]
-                key = x, dtype if isinstance(dtype, torch.dtype) else None
+                key = x, dtype
                 if key not in copies or first_obstacle(copies[key], node):
                     copies[key] = emit(node, to_channels_last, *key, like=x)
                     copies[key].meta[DTYPE_OF] = dtype

@@ -12,7 +12,6 @@ from .. import _run
 from .._traced import batch_norm, make_call
 from ._activation import take_activation_after, take_activation_before
 from ._convolution import take_convolution
-from ._dtypes import mark_unknown_dtypes
 from ._forks import find_forks, insert_fork
 from ._graph import emit, name_of, stays_unchanged, uses_of, value_of
 from ._layout import use_channels_last
@@ -55,7 +54,6 @@ def find_matches(graph: fx.Graph) -> list[Match]:
 
 def prepare(graph: fx.Graph) -> None:
     """The rules that decide what a layer finds around it."""
-    mark_unknown_dtypes(graph)
     use_channels_last(graph)
     rewrite_sums(graph)
 
