@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -190,9 +191,14 @@ AFTER_A_RESIZE = {
 @pytest.fixture
 def resizes_in_fp32(device):
     """CUDA's autocast has that rule. A CPU's gets it for the test."""
+
+    def in_fp32(op, x, *args, **kwargs):
+        with torch.autocast("cpu", enabled=False):
+            return op(x.float(), *args, **kwargs)
+
     library = torch.library.Library("aten", "IMPL")
     for name in ("upsample_nearest2d", "upsample_bilinear2d") if device == "cpu" else ():
-        torch.library.register_autocast(f"aten::{name}", "cpu", torch.float32, lib=library)
+        library.impl(name, partial(in_fp32, getattr(torch.ops.aten, name).default), "AutocastCPU")
     _merge._resized_dtype.cache_clear()
     yield
     library._destroy()
