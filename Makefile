@@ -19,7 +19,7 @@ test: .venv/dev-installed
 	$(MAKE) -j 2 lint pytest
 
 pytest: .venv/dev-installed
-	$(BIN)/pytest $(PYTEST)
+	PYTHONPATH=$(CURDIR)/tests/startup $(BIN)/pytest $(PYTEST)
 
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pytest $(PYTEST)
