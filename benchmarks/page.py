@@ -53,7 +53,10 @@ def page(results: dict[str, Result]) -> str:
         else:
             titles = dict.fromkeys(table.title.partition(":")[0] for table in tables)
             others.append(f"- [`{name}`](results/{name}.json): {'; '.join(titles)}\n")
-    return "\n".join(parts + [f"## Further results\n\n{''.join(others)}"] * bool(others))
+    text = "\n".join(parts + [f"## Further results\n\n{''.join(others)}"] * bool(others))
+    for name in results.keys() - _SHOWN.keys():
+        text = text.replace(f"](#{name})", f"](results/{name}.json)")
+    return text
 
 
 def _with_columns(table: Table, columns: tuple[str, ...]) -> Table:
