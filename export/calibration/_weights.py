@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph._nodes import attribute
-from ..passes.fold._conv import padding
+from ..graph._nodes import attribute, padding
 from ..passes.quantise._grid import FP8, PAIR_LIMIT, Grid, Scheme, codes, storable
 from ..passes.quantise._insert import RoundedWeight
 from ..passes.quantise._layers import Layer

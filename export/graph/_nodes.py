@@ -49,6 +49,18 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return found[0][0] if len(found) == 1 and found[0][0].graph is value.graph else None
 
 
+def padding(node: ir.Node, kernel: tuple[int, ...]) -> np.ndarray | None:
+    """Rows (before, after) for a conv or pool. None if they depend on the input's size."""
+    mode, ones = attribute(node, "auto_pad", "NOTSET"), [1] * len(kernel)
+    if not mode.startswith("SAME"):
+        return np.reshape(attribute(node, "pads", [0] * 2 * len(kernel)), (2, -1))
+    total = (np.array(kernel) - 1) * attribute(node, "dilations", ones)
+    if (total * (np.array(attribute(node, "strides", ones)) - 1)).any():
+        return None
+    pads = np.stack([total // 2, total - total // 2])
+    return pads if mode == "SAME_UPPER" else pads[::-1]
+
+
 def add_initializer(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
     unique = name
     while unique in graph.initializers:

@@ -13,10 +13,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph._marks import FOLDED_KEY, MODULE_KEY, layer_name
-from ...graph._nodes import attribute, node_like, op_type, remove, required_input
+from ...graph._nodes import attribute, node_like, op_type, padding, remove, required_input
 from ...report import MergedBranches
 from ._affine import Affine, Inexact
-from ._conv import padding, scaled_outputs
+from ._conv import scaled_outputs
 from ._norms import as_affine
 from ._weights import is_shared, note_folded, rounded, store, weight_of
 

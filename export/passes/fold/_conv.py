@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph._marks import layer_name
-from ...graph._nodes import attribute
+from ...graph._nodes import attribute, padding
 from . import _rounded_weight
 from ._affine import Affine, Inexact
 from ._plan import Plan
@@ -44,18 +44,6 @@ def forward(plan: Plan, node: ir.Node, index: int, affine: Affine) -> None:
     extra_bias = np.einsum("goik,gi->go", grouped, shift.reshape(groups, -1)).ravel()
     plan.set_weight(node, (grouped * scale.reshape(groups, 1, -1, 1)).reshape(weight.shape))
     plan.set_bias(node, bias_of(node, len(weight)) + extra_bias)
-
-
-def padding(node: ir.Node, kernel: tuple[int, ...]) -> np.ndarray | None:
-    """Rows (before, after) for a conv or pool. None if they depend on the input's size."""
-    mode, ones = attribute(node, "auto_pad", "NOTSET"), [1] * len(kernel)
-    if not mode.startswith("SAME"):
-        return np.reshape(attribute(node, "pads", [0] * 2 * len(kernel)), (2, -1))
-    total = (np.array(kernel) - 1) * attribute(node, "dilations", ones)
-    if (total * (np.array(attribute(node, "strides", ones)) - 1)).any():
-        return None
-    pads = np.stack([total // 2, total - total // 2])
-    return pads if mode == "SAME_UPPER" else pads[::-1]
 
 
 def _by_group(weight: np.ndarray, groups: int) -> np.ndarray:

@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph._marks import layer_name
-from ...graph._nodes import attribute, optional_input, required_input
+from ...graph._nodes import attribute, optional_input, padding, required_input
 from ._affine import Affine, Inexact
-from ._conv import padding
 from ._layout import dims
 from ._plan import Plan
 

@@ -6,8 +6,7 @@ ONNX Runtime's float kernels skip them, and its integer kernels multiply them al
 import numpy as np
 import onnx_ir as ir
 
-from ...graph._nodes import add_initializer, attribute, op_type, required_input
-from ..fold._conv import padding
+from ...graph._nodes import add_initializer, attribute, op_type, padding, required_input
 from ._layers import Layer, has_plain_weights
 
 
