@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -67,6 +67,16 @@ class Rounding:
     weights: dict[ir.Node, RoundedWeight]
 
 
+@dataclass
+class _Tuned:
+    """A block whose roundings make up for each other, so that they are right only all together."""
+
+    nodes: Sequence[ir.Node]
+    layers: set[ir.Node] = field(default_factory=set)
+    grids: dict[tuple[ir.Value, ...], Grid] = field(default_factory=dict)
+    weights: dict[ir.Node, tuple[Grid | None, RoundedWeight]] = field(default_factory=dict)
+
+
 class Quantiser:
     """`model` is folded and in fp32. It is equalised in place, which keeps its function."""
 
@@ -108,7 +118,7 @@ class Quantiser:
         self._types = {n: twins[n].outputs[0].dtype for n in self.reasons if n in twins}
         self._grids: dict[tuple[ir.Value, ...], Grid] = {}
         self._weights: dict[ir.Node, tuple[Grid | None, RoundedWeight]] = {}
-        self._inside_blocks: set[str | None] = set()
+        self._tuned: list[_Tuned] = []
 
     @property
     def layers(self) -> list[ir.Node]:
@@ -129,26 +139,44 @@ class Quantiser:
 
     def rounding(self, layers: Collection[ir.Node]) -> Rounding:
         placement, grids, groups = place(self.model, layers, self.scheme), {}, []
+        blocks = self.tuned_for(layers)
+        tuned_grids = {group: grid for block in blocks for group, grid in block.grids.items()}
         for group in placement.groups():
             if known := tuple(value for value in group if value in self._seen):
                 if known not in self._grids:
                     self._grids[known] = best_grid(known, self._seen, self.scheme.activation_type)
-                grids.update(dict.fromkeys(group, self._grids[known]))
+                grids.update(dict.fromkeys(group, tuned_grids.get(known, self._grids[known])))
                 groups.append(known)
         weighted = [
             node for node in layers if node in self._types and len(rounded_inputs(node)) < 2
         ]
-        return Rounding(placement, grids, groups, self._round_all(weighted, grids))
-
-    def adopt(self, tuned: Rounding) -> None:
-        self._grids.update((group, tuned.grids[group[0]]) for group in tuned.groups)
-        for node, weight in tuned.weights.items():
-            self._weights[node] = tuned.grids.get(required_input(node)), weight
+        tuned = {
+            node: weight
+            for block in blocks
+            for node, (grid, weight) in block.weights.items()
+            if grids.get(required_input(node)) == grid
+        }
+        weights = self._round_all([node for node in weighted if node not in tuned], grids) | tuned
+        return Rounding(placement, grids, groups, {node: weights[node] for node in weighted})
 
     def join(self, block: Sequence[ir.Node]) -> None:
-        """Tuned layers make up for each other's errors, so parity must judge them together."""
-        read = {value for node in block for value in node.inputs}
-        self._inside_blocks |= {v.name for node in block for v in node.outputs if v in read}
+        """Names a block that `adopt` is to take."""
+        self._tuned.append(_Tuned(block))
+
+    def adopt(self, tuned: Rounding) -> None:
+        uses, quantised = tuned.placement.uses, set().union(*tuned.placement.owners.values())
+        for block in self._tuned:
+            nodes = set(block.nodes)
+            block.layers = nodes & {*quantised, *tuned.weights}
+            for group in tuned.groups:
+                if all(node in nodes for value in group for node, _ in uses[value]):
+                    block.grids[group] = tuned.grids[group[0]]
+            for node in nodes & tuned.weights.keys():
+                block.weights[node] = tuned.grids.get(required_input(node)), tuned.weights[node]
+
+    def tuned_for(self, layers: Collection[ir.Node]) -> list[_Tuned]:
+        """Once a layer of a block is in floats, the others would make up for nothing."""
+        return [block for block in self._tuned if block.layers.issubset(layers)]
 
     def build(self, layers: Collection[ir.Node]) -> tuple[ir.Model, dict[ir.Node, ir.Node]]:
         """Also returns, for each node of the float graph, the one that stands for it."""
@@ -184,7 +212,10 @@ class Quantiser:
             for value in stretch.values
             if value not in stretch.after_smooth
         }
-        marks = [mark for mark in marks if mark.value not in self._inside_blocks]
+        for block in self.tuned_for(layers):  # parity must judge its layers together
+            read = {value for node in block.nodes for value in node.inputs}
+            inside = {v.name for node in block.nodes for v in node.outputs if v in read}
+            marks = [mark for mark in marks if mark.value not in inside]
         return [replace(mark, scale=factors.get(mark.value, ())) for mark in marks]
 
     def _calibrate(self, samples: Samples) -> None:

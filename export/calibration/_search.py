@@ -45,7 +45,6 @@ class Search:
         self._trials: dict[frozenset[ir.Node], Budget] = {}
         self._fused: set[frozenset[ir.Node]] = set()
         self._calibration = split.calibration
-        self.tuned_blocks = 0
         if not measure.sees_selected_rows:
             picked = after_selection(quantiser.model)
             unjudged = [node for node in self.layers if node.outputs[0].name in picked]
@@ -53,9 +52,8 @@ class Search:
         self._leave_unfused()
         ranking = quantiser.affordable(split.ranking, _HARMED_WORK, *_HARMED_SAMPLES)
         self._harm = Harm(quantiser, self.layers, ranking)
-        if not self._suffices(self.layers):
-            self.tuned_blocks = tune(quantiser, self.layers, split.calibration, self._harm)
-        if self.tuned_blocks:
+        is_needed = not self._suffices(self.layers)
+        if is_needed and tune(quantiser, self.layers, split.calibration, self._harm):
             self._trials.clear()
             self._harm = Harm(quantiser, self.layers, ranking)
         self._choices, self._harms, self._at = [self.layers], [self._harm.total], 0

@@ -196,7 +196,7 @@ def quantised(
         search.describe(),
         search.budget,
         harm_is_measured=True,
-        tuned_blocks=search.tuned_blocks,
+        tuned_blocks=len(quantiser.tuned_for(search.layers)),
     )
     if not search.budget.holds:
         report.notes.append(

@@ -11,6 +11,7 @@ from torch import nn
 from tests.export.passes.fold.graphs import Graph
 from tests.export.quantised import File
 from trainops_export import export, quantize, verify
+from trainops_export.calibration import _search
 from trainops_export.calibration._harm import Harm
 from trainops_export.calibration._quantiser import Quantiser
 from trainops_export.calibration._tuning import tune
@@ -52,22 +53,28 @@ def test_tuning_lowers_the_error_on_other_samples(tmp_path, monkeypatch, place):
 
 
 @pytest.mark.slow
-def test_parity_judges_a_tuned_block_as_a_whole(tmp_path):
-    """By itself, a layer that makes up for the one before it would seem wrong."""
+def test_a_block_loses_its_tuning_once_a_layer_returns_to_floats(tmp_path, monkeypatch):
+    """The other layer would go on making up for an error that is no longer made."""
     g, random = Graph("n", 8, 4, 4), np.random.default_rng(0)
     first = np.tile(np.eye(8), (4, 1))[..., None, None] * random.uniform(1, 3, (32, 1, 1, 1))
     y = g.op("Conv", g.op("Sigmoid", g.op("Conv", "x", first)), random.normal(size=(8, 32, 1, 1)))
     onnx.save(g.model(y), source := tmp_path / "m.onnx")
     x = random.normal(size=(96, 8, 4, 4)) * random.choice([1, 60], (96, 8, 4, 4), p=[0.9, 0.1])
     options = {"target": "onnxruntime", "allow_slower": True}
-    report = quantize(source, tmp_path / "int8.onnx", x.astype("f"), **options)
-    assert report.passed and report.quantisation.tuned_blocks == 1
-    assert [layer.name for layer in report.parity.layers] == ["Conv2"]
+    improved = []
+    monkeypatch.setattr(_search, "tune", lambda *given: improved.append(tune(*given)) or 1)
+    report = quantize(source, tmp_path / "tuned.onnx", x.astype("f"), **options)
+    assert report.passed and improved == [1] and report.quantisation.tuned_blocks == 0
+    assert 0 < report.quantisation.share < 1 and len(report.parity.layers) == 2
+    monkeypatch.setattr(_search, "tune", lambda *given: 0)
+    quantize(source, tmp_path / "plain.onnx", x.astype("f"), **options)
+    tuned, plain = (File(tmp_path / name).tensors for name in ("tuned.onnx", "plain.onnx"))
+    assert tuned == plain
 
 
 @pytest.mark.slow
 def test_a_fault_inside_a_tuned_block_fails_in_that_block(tmp_path):
-    """A block goes by the name of its last layer."""
+    """Its layers make up for each other, so parity judges them together, by the last one's name."""
     torch.manual_seed(0)
     first, random = nn.Conv2d(8, 32, 1, bias=False), np.random.default_rng(0)
     first.weight.data = (torch.eye(8).repeat(4, 1) * (1 + 2 * torch.rand(32, 1)))[..., None, None]
