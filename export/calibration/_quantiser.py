@@ -159,11 +159,8 @@ class Quantiser:
         weights = self._round_all([node for node in weighted if node not in tuned], grids) | tuned
         return Rounding(placement, grids, groups, {node: weights[node] for node in weighted})
 
-    def join(self, block: Sequence[ir.Node]) -> None:
-        """Names a block that `adopt` is to take."""
-        self._tuned.append(_Tuned(block))
-
-    def adopt(self, tuned: Rounding) -> None:
+    def adopt(self, tuned: Rounding, blocks: Sequence[Sequence[ir.Node]]) -> None:
+        self._tuned += map(_Tuned, blocks)
         uses, quantised = tuned.placement.uses, set().union(*tuned.placement.owners.values())
         for block in self._tuned:
             nodes = set(block.nodes)

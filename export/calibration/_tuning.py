@@ -50,7 +50,7 @@ def tune(quantiser: Quantiser, layers: list[ir.Node], samples: Samples, harm: Ha
         return 0
     few = quantiser.affordable(samples, _WORK[graph.device.type] / 2, *_SAMPLES)
     weights = _importance(quantiser, few, [v for index in chosen for v in blocks[index].results])
-    batches, improved = graph.given_for(few), 0
+    batches, improved = graph.given_for(few), []
     with step("Tuning the rounding") as done:
         for index, block in enumerate(blocks[: max(chosen) + 1]):
             later = {v for each in blocks[index:] for node in each.nodes for v in node.inputs}
@@ -65,11 +65,10 @@ def tune(quantiser: Quantiser, layers: list[ir.Node], samples: Samples, harm: Ha
             if index in chosen:
                 tuner = _Tuner(block, graph, rounding, quantiser.scheme, harm, weights)
                 if tuner.run(batches, _STEPS[graph.device.type]):
-                    improved += 1
-                    quantiser.join(block.nodes)
+                    improved.append(block.nodes)
                 done((chosen.index(index) + 1) / len(chosen))
-    quantiser.adopt(rounding)
-    return improved
+    quantiser.adopt(rounding, improved)
+    return len(improved)
 
 
 def _blocks(graph: TorchGraph, layers: set[ir.Node]) -> Iterator[Block]:
