@@ -61,7 +61,7 @@ void Mailbox::connect(const std::vector<Mailbox*>& mailboxes) {
 
 void Mailbox::take(cudaStream_t stream) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  // No event leads into a capture or out of it. There `end_exchange` finds an overlap.
+  // No event leads into a capture or out of it. There `exchange` finds an overlap.
   if (is_taken_ && stream != stream_ && capture_of(stream) == capture_of(stream_)) {
     C10_CUDA_CHECK(cudaEventRecord(handover_, stream_));
     C10_CUDA_CHECK(cudaStreamWaitEvent(stream, handover_));

@@ -89,85 +89,120 @@ class Patience {
   bool is_shown_ = false;
 };
 
+// Beside the 8 bits of a channel's last epoch: its next exchange has begun.
+constexpr unsigned kBusy = 256;
+
 // Of the channel's next exchange. Reading it early hides the load.
 __device__ inline unsigned next_epoch(const Peers& peers, int64_t channel) {
   if (!peers.size || channel < 0) return 0;
   return *static_cast<volatile unsigned*>(peers.epochs + channel % kMailboxChannels) + 1;
 }
 
-// The entry of all ranks, put together in their order. Several threads may ask for one channel, of
-// which one `sends`, and calls `end_exchange` once all have read the epoch.
-static __device__ __noinline__ Entry exchange(const Peers& peers, Statistic statistic,
-                                              int64_t channels, int64_t channel, unsigned epoch,
-                                              Entry own, bool sends) {
-  constexpr int kBatch = 8;
-  const int rank = peers.rank, size = peers.size;
+// For up to kRanks. All loops are unrolled, so that the messages stay in registers.
+template <int kRanks>
+__device__ __forceinline__ Entry exchange_among(const Peers& peers, Statistic statistic,
+                                                int channels, int channel, unsigned epoch,
+                                                Entry own, bool sends) {
+  const int rank = peers.rank, size = peers.size, place = channel % kMailboxChannels;
   const auto slot = [&](int owner, int sender) {
     const int set = (epoch % 2 * size + sender) * 2 * kMailboxChannels;
-    return static_cast<uint4*>(peers.mailboxes[owner]) + set + channel % kMailboxChannels;
+    return static_cast<uint4*>(peers.mailboxes[owner]) + set + place;
   };
-  const unsigned signature = 2 * unsigned(channels) + unsigned(statistic);
+  const unsigned signature = 2 * unsigned(channels) + unsigned(statistic), last = (epoch - 1) & 255;
   const double tag = peers.label.tag;
   const Message sent = Message::of({own.count + tag, own.first, own.second}, signature, epoch);
   // Each rank starts with the next one, so that they do not all store to one link at once.
-  for (int i = 1; sends && i < size; ++i) sent.store(slot(rank + i - (rank + i < size ? 0 : size), rank));
+#pragma unroll
+  for (int i = 1; i < kRanks; ++i) {
+    if (sends && i < size) sent.store(slot(rank + i - (rank + i < size ? 0 : size), rank));
+  }
+  // Its answer comes with the messages.
+  const unsigned found = sends ? atomicCAS(peers.epochs + place, last, last | kBusy) : last;
 
-  Entry entries[kMostPeers];
+  Message messages[kRanks];
+#pragma unroll
+  for (Message& message : messages) message = sent;
+  const uint4* const first = slot(rank, 0);
   Patience patience;
-  bool agrees = true;
-  for (int first = 0; first < size; first += kBatch) {
-    Message messages[kBatch];
-    for (int missing = 0; missing >= 0;) {
+  for (unsigned missing = ((1u << size) - 1) & ~(1u << rank); missing;) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        messages[i] = sent;
-        if (first + i < size && first + i != rank) messages[i].load(slot(rank, first + i));
-      }
-      missing = -1;
-#pragma unroll
-      for (int i = kBatch - 1; i >= 0; --i) missing = messages[i].is_of(epoch) ? missing : first + i;
-      if (missing >= 0 && patience.runs_out(peers, missing)) {
-        patience.end(peers);
-        return {NAN, NAN, NAN};
-      }
+    for (int i = 0; i < kRanks; ++i) {
+      if (missing >> i & 1) messages[i].load(first + i * 2 * kMailboxChannels);
     }
+    missing = 0;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      Entry& entry = entries[first + i] = messages[i].entry();
-      const double whole = floor(entry.count), theirs = entry.count - whole;
-      entry.count = whole;
-      agrees &= messages[i].signature() == signature && (theirs == tag || theirs * tag == 0);
+    for (int i = 0; i < kRanks; ++i) missing |= unsigned(!messages[i].is_of(epoch)) << i;
+    if (found != last) {
+      fail(peers,
+           "two exchanges of one process group ran at once. Replay your CUDA graphs in turn, or "
+           "give each stream's layers a group of their own");
+    }
+    if (missing && patience.runs_out(peers, __ffs(missing) - 1)) {
+      patience.end(peers);
+      return {NAN, NAN, NAN};
     }
   }
   patience.end(peers);
+
+  Entry entries[kRanks];
+  bool agrees = true;
+#pragma unroll
+  for (int i = 0; i < kRanks; ++i) {
+    const Entry entry = messages[i].entry();
+    const double whole = floor(entry.count), theirs = entry.count - whole;
+    agrees &= messages[i].signature() == signature && (theirs == tag || theirs * tag == 0);
+    entries[i] =
+        i < size ? Entry{whole, entry.first, entry.second} : Entry{};  // which adds nothing
+  }
   if (!agrees) {
     fail(peers, peers.label.mismatch ? peers.label.mismatch : "the ranks are in different layers");
   }
+  if (size == 1) return entries[0];
   if (statistic == Statistic::kMoments) {
-    return merge_in_order(0, size, [&](int i) { return entries[i]; });
+    return merge_in_order(0, kRanks, [&](int i) { return entries[i]; });
   }
   Entry total = entries[0];
-  for (int i = 1; i < size; ++i) {
+#pragma unroll
+  for (int i = 1; i < kRanks; ++i) {
     total = {total.count + entries[i].count, total.first + entries[i].first,
              total.second + entries[i].second};
   }
   return total;
 }
 
+// Out of line, since its messages do not fit the registers.
+static __device__ __noinline__ Entry exchange_among_many(const Peers& peers, Statistic statistic,
+                                                         int channels, int channel, unsigned epoch,
+                                                         Entry own, bool sends) {
+  return exchange_among<kMostPeers>(peers, statistic, channels, channel, epoch, own, sends);
+}
+
+// The entry of all ranks, put together in their order. Several threads may ask for one channel, of
+// which one `sends`, and calls `end_exchange` once all have read the epoch.
+__device__ __forceinline__ Entry exchange(const Peers& peers, Statistic statistic, int channels,
+                                          int channel, unsigned epoch, Entry own, bool sends) {
+  return peers.size <= 8
+             ? exchange_among<8>(peers, statistic, channels, channel, epoch, own, sends)
+             : exchange_among_many(peers, statistic, channels, channel, epoch, own, sends);
+}
+
 __device__ inline void end_exchange(const Peers& peers, int64_t channel, unsigned epoch) {
-  if (atomicCAS(peers.epochs + channel % kMailboxChannels, epoch - 1, epoch) == epoch - 1) return;
-  fail(peers,
-       "two exchanges of one process group ran at once. Replay your CUDA graphs in turn, or give "
-       "each stream's layers a group of their own");
+  *static_cast<volatile unsigned*>(peers.epochs + channel % kMailboxChannels) = epoch & 255;
+}
+
+// Out of line, since so many kernels end in it.
+static __device__ __noinline__ Entry exchange_and_end(const Peers& peers, Statistic statistic,
+                                                      int channels, int channel, unsigned epoch,
+                                                      Entry own) {
+  const Entry total = exchange(peers, statistic, channels, channel, epoch, own, true);
+  end_exchange(peers, channel, epoch);
+  return total;
 }
 
 // For the one thread that has a channel's entry. Without peers, it stays as it is.
 __device__ inline Entry exchange_alone(const Peers& peers, Statistic statistic, int64_t channels,
                                        int64_t channel, unsigned epoch, Entry own) {
-  if (!peers.size) return own;
-  const Entry total = exchange(peers, statistic, channels, channel, epoch, own, true);
-  end_exchange(peers, channel, epoch);
-  return total;
+  return peers.size ? exchange_and_end(peers, statistic, channels, channel, epoch, own) : own;
 }
 
 }  // namespace trainops::batchnorm

@@ -33,7 +33,7 @@ struct Control {
 struct Peers {
   int rank = 0, size = 0;  // without an exchange in the kernel, `size` is 0
   void* mailboxes[kMostPeers];
-  // For each channel of the mailbox, the exchanges that it has carried. Then a flag of failure.
+  // For each channel of the mailbox, the epoch of its last exchange. Then a flag of failure.
   unsigned* epochs;
   volatile Control* control;
   Label label;
