@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..batchnorm.fusion._backend import runner
-from ..batchnorm.fusion.rules._graph import PRODUCERS, line_of, uses_of, value_of
+from ..batchnorm.fusion.rules._graph import PRODUCERS, is_size, line_of, uses_of, value_of
 from ..runtime import _dynamo_private as dynamo
 from ..runtime._convolutions import CONVOLUTIONS, convolve
 from ._obstacles import device_of, obstacle
@@ -127,7 +127,7 @@ def _bucket_borders(nodes: list[fx.Node]) -> set[fx.Node]:
         weights = [value_of(x) for x in node.all_input_nodes if x.op == "placeholder"]
         size += sum(w.numel() * w.itemsize for w in weights if isinstance(w, nn.Parameter))
         alive = {x for x in (*alive, node) if any(user > node for user in uses_of(x, False))}
-        crossing = [x for x in alive if isinstance(value_of(x), Tensor)]
+        crossing = [x for x in alive if not is_size(x)]
         is_read = any(user.target in PRODUCERS for user in node.users)
         if size >= _BUCKET_BYTES and crossing == [node] and is_read:
             borders.add(node)

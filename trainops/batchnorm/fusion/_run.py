@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime import _extension
@@ -120,8 +121,8 @@ def _with_source(call: Call) -> Call:
             x = activate(x, call.activation)
             return _without(call, str(call.activation), x=x, activation=IDENTITY)
         return call
-    weight, bias, stride, dtype = convolution
-    if not _folds(call, *convolution):
+    weight, bias, stride, dtype, _ = convolution
+    if not _folds(call, weight, stride, dtype):
         x = convolve(x, weight, bias, stride)
         return _without(call, "conv", x=x, convolution=None)
     if stride > 1:
@@ -129,7 +130,7 @@ def _with_source(call: Call) -> Call:
     return call._replace(x=x if x.dtype == dtype else x.to(dtype))
 
 
-def _folds(call: Call, weight: Tensor, _: Any, stride: int, dtype: Any) -> bool:
+def _folds(call: Call, weight: Tensor, stride: int, dtype: Any) -> bool:
     x, (outputs, inputs) = call.x, weight.shape[:2]
     is_forced = call.fusion == _folding.ALWAYS_FOLDED
     if not (call.batch_statistics and x.numel()):
@@ -179,10 +180,11 @@ def _without(call: Call, part: str, **changes: Any) -> Call:
     return call._replace(outcome=outcome, **changes)
 
 
-def squeeze(x: Tensor) -> Tensor:
+def squeeze(x: Tensor, is_pool: bool) -> Tensor:
     """The mean of each plane."""
-    mean = native_op("squeeze")(x) if _may_fit(x) else None
-    return x.mean((2, 3), keepdim=True) if mean is None else mean
+    if _may_fit(x) and (mean := native_op("squeeze")(x)) is not None:
+        return mean
+    return F.adaptive_avg_pool2d(x, 1) if is_pool else x.mean((2, 3), keepdim=True)
 
 
 def excite(x: Tensor, scale: Tensor, mean: Tensor, is_x_first: bool) -> Tensor:

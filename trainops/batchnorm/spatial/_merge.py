@@ -59,30 +59,39 @@ def join(terms: Sequence[Term], dtype: torch.dtype | None, is_last: bool) -> Ten
         x, channels = first.values, sum(each.values.shape[1] for each in parts.operands)
         if _operand.is_worthwhile(len(x) * channels * math.prod(sides)):
             if is_last or (not others and pitch_of(x) and not x.is_contiguous()):
-                return _Merge.apply(parts, dtype, None, *(each.values for each in parts.operands))
+                values = [each.values for each in parts.operands]
+                return _Merge.apply(parts, dtype, None, 1, *values)[0]
             if mode and not others and x.is_contiguous() and first.affine is None:
                 return _ResizePlanes.apply(x, mode, sides, dtype)
     tensors = [_plain(term).to(dtype) for term in terms]
     return torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0]
 
 
-def add(terms: Sequence[Term], dtype: torch.dtype | Sequence[int], relu: bool) -> Tensor:
-    """Of terms of one shape, in a dtype or that of some of them. It may be channels-last."""
+def add(
+    terms: Sequence[Term], dtype: torch.dtype | Sequence[int], relu: bool, readers: int = 0
+) -> Any:
+    """Of terms of one shape, in a dtype or that of some of them. It may be channels-last.
+
+    With `readers`, it gives the sum for each, as `fork` does.
+    """
     if not isinstance(dtype, torch.dtype):
         dtype = _promoted([terms[index] for index in dtype])
     parts = _parts(terms)
-    if parts is not None:
-        values = [each.values for each in parts.operands]
-        if _operand.is_worthwhile(math.prod((*values[0].shape[:2], *parts.sides))):
-            return _Merge.apply(parts, dtype, relu, *values)
-    total = functools.reduce(operator.add, map(_plain, terms)).to(dtype)
-    return total.relu() if relu else total
+    values = [each.values for each in parts.operands] if parts else []
+    if parts and _operand.is_worthwhile(math.prod((*values[0].shape[:2], *parts.sides))):
+        totals = _Merge.apply(parts, dtype, relu, readers or 1, *values)
+    else:
+        total = functools.reduce(operator.add, map(_plain, terms)).to(dtype)
+        totals = (total.relu() if relu else total,) * (readers or 1)
+    return totals if readers else totals[0]
 
 
-def fork(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x for two readers. The gradient from a `cat` has gaps, which slow torch down in its sum."""
+def fork(x: Tensor, readers: int) -> tuple[Tensor, ...]:
+    """x for each, so that their gradients arrive apart."""
     is_large = _operand.has_kernels(x) and _operand.is_worthwhile(x.numel() // 8)
-    return _Fork.apply(x) if is_large and x.requires_grad and pitch_of(x) else (x, x)
+    return (
+        _Fork.apply(x, readers) if is_large and x.requires_grad and pitch_of(x) else (x,) * readers
+    )
 
 
 def _promoted(terms: Sequence[Term]) -> torch.dtype:
@@ -131,7 +140,9 @@ class _Merge(torch.autograd.Function):
     """A `cat` if `relu` is None, and else a sum."""
 
     @staticmethod
-    def forward(ctx: Any, parts: _Parts, dtype: torch.dtype, relu: Any, *values: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, parts: _Parts, dtype: torch.dtype, relu: Any, readers: int, *values: Tensor
+    ) -> tuple[Tensor, ...]:
         write, widths = kernels("resize").write_sum, [x.shape[1] for x in values]
         channels = sum(widths) if relu is None else widths[0]
         y = new_image((len(values[0]), channels, *parts.sides), dtype, values[0].device)
@@ -145,36 +156,42 @@ class _Merge(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.inputs = [(x.shape, x.dtype, mode) for x, mode in zip(values, parts.modes, strict=True)]
         ctx.widths = widths if relu is None else None
-        return y
+        return y, *(y.detach() for _ in range(readers - 1))
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dy is None:
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (dy := _total(dys, *ctx.saved_tensors)) is None:
             return (None,) * len(ctx.needs_input_grad)
-        for y in ctx.saved_tensors:
-            dy = torch.ops.aten.threshold_backward(dy, y, 0)
         shares = dy.split(ctx.widths, 1) if ctx.widths else [dy] * len(ctx.inputs)
-        each = zip(shares, ctx.inputs, ctx.needs_input_grad[3:], strict=True)
+        each = zip(shares, ctx.inputs, ctx.needs_input_grad[4:], strict=True)
         found = [_gradient(g, *form) if is_needed else None for g, form, is_needed in each]
-        return None, None, None, *found
+        return None, None, None, None, *found
 
 
 class _Fork(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, readers: int) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        return x.detach(), x.detach()
+        return tuple(x.detach() for _ in range(readers))
 
     @staticmethod
-    def backward(ctx: Any, first: Any, second: Any) -> Tensor | None:
-        if first is None or second is None:
-            return second if first is None else first
-        if not all(pitch_of(g) and not _operand.needs_torch(g) for g in (first, second)):
-            return first + second
-        total = new_image(first.shape, first.dtype, first.device)
-        operands = [Operand(readable(g)) for g in (first, second)]
-        kernels("resize").write_sum(total, operands, [0, 0], False)
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, None]:
+        return _total(dys), None
+
+
+def _total(dys: Sequence[Tensor | None], rectified: Tensor | None = None) -> Tensor | None:
+    """The sum of those that are given, taken back through the ReLU that made `rectified`."""
+    given = [dy for dy in dys if dy is not None]
+    if len(given) > 1 and not any(map(_operand.needs_torch, given)):
+        total = new_image(given[0].shape, given[0].dtype, given[0].device)
+        operands = [Operand(readable(dy)) for dy in given]
+        gate = None if rectified is None else dense(rectified)
+        kernels("resize").write_sum(total, operands, [0] * len(given), False, gate)
         return total
+    if not given:
+        return None
+    total = functools.reduce(operator.add, given)
+    return total if rectified is None else torch.ops.aten.threshold_backward(total, rectified, 0)
 
 
 class _ResizePlanes(torch.autograd.Function):

@@ -126,10 +126,14 @@ def check_forks(device, dtype, seeds):
     for seed in seeds:
         make = Maker(seed, device, dtype)
         (x, twin), (other, twin_other) = (make.tensor(2, n, 3, 5) for n in (8, 4 + 4 * seed))
-        first, second = fork(x)
-        assert "Fork" in type(first.grad_fn).__name__
-        y = join([first, other, second * 2], dtype, True)
-        make.compare(y, torch.cat([twin, twin_other, twin * 2], 1), "Merge", seed == 3)
+        if seed % 2:
+            first, _, second, third = add([x, x], dtype, True, 4)
+            twin = (twin + twin).relu()
+        else:
+            first, _, second, third = fork(x, 4)
+        assert ("Fork", "Merge")[seed % 2] in type(first.grad_fn).__name__
+        y = join([first, other, second * 2, third.contiguous() / 2], dtype, True)
+        make.compare(y, torch.cat([twin, twin_other, twin * 2, twin / 2], 1), "Merge", seed > 1)
 
 
 WINDOWS = [

@@ -87,7 +87,11 @@ def stem(inputs=8):
 MODELS = {
     "unet": (lambda: UNet(3, 2), (3, 16, 16), {"join": 2, "pool": 2, "defer": 4, "fork": 2}),
     "unet3d": (lambda: UNet(2, 3), (3, 4, 8, 8), {"join": 1, "pool": 1, "defer": 2}),
-    "repvgg": (lambda: nn.Sequential(stem(), RepVggBlock(8, 8)), (8, 9, 9), {"add": 1, "defer": 3}),
+    "repvgg": (
+        lambda: nn.Sequential(stem(), RepVggBlock(8, 8), RepVggBlock(8, 8)),
+        (8, 9, 9),
+        {"add": 2, "defer": 6, "fork": 1},
+    ),
     "hrnet": (Branches, (8, 16, 16), {"add": 3, "Resize": 3}),
     "densenet": (
         lambda: nn.Sequential(stem(), _DenseBlock(4, 8, 2, 8, 0)),
@@ -95,7 +99,7 @@ MODELS = {
         {"extend_moments": 4},
     ),
     "mobile": (mobile, (8, 13, 13), {"depthwise": 2, "defer": 1}),
-    "deeplab": (segmenter, (8, 9, 9), {"join": 2, "Resize": 2}),
+    "deeplab": (segmenter, (8, 9, 9), {"join": 2, "Resize": 2, "fork": 1, "squeeze": 1}),
 }
 
 
@@ -263,7 +267,7 @@ def test_a_rank_that_defers_beside_one_that_does_not(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["unet", "mobile", "densenet"])
+@pytest.mark.parametrize("name", ["unet", "mobile", "densenet", "repvgg"])
 def test_a_replay_equals_the_eager_call(name):
     make, shape, _ = MODELS[name]
     model = convert_sync_batchnorm(randomise(make()).cuda(), fuse=True)

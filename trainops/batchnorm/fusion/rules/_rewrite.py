@@ -84,9 +84,9 @@ def fuse_graph(graph: fx.Graph, around: bool = False) -> None:
     for node in sorted((n for own in matches for n in (own.node, *own.taken)), reverse=True):
         graph.erase_node(node)
     if around:
-        for each in forks:
-            insert_fork(*each)
         rewrite_squeeze_excite(graph)
+        for x in forks:
+            insert_fork(replaced.get(x, x))
 
 
 def _hand_to_readers(values: fx.Node, activation: Activation) -> None:

@@ -14,14 +14,15 @@ _PLANES = (2, 3), (3, 2), (-2, -1), (-1, -2)
 
 
 def rewrite_squeeze_excite(graph: fx.Graph) -> None:
+    """A mean that has no product gains too: torch's would send its gradient channels-first."""
     means = {}  # by their input
     for node in graph.nodes:
         if _is_mean(node):
             means[node.args[0]] = node
+            retarget(node, squeeze, node.args[0], node.target is F.adaptive_avg_pool2d)
         elif _is_product(node) and (found := [x for x in node.args if x in means]):
             x, mean = found[0], means.pop(found[0])
             is_x_first = node.args[0] is x
-            retarget(mean, squeeze, x)
             retarget(node, excite, x, node.args[is_x_first], mean, is_x_first)
 
 

@@ -81,7 +81,7 @@ def _resized(
 # Triton would compile again for sizes that are 1 or a multiple of 16. So a tuple's are floats.
 @triton.jit(do_not_specialize=[*_SIZES, "to_groups"])
 def _sum_kernel(
-    out, sources, affines, geometries, rows, groups, to_groups, depth, height, width,
+    out, gate, sources, affines, geometries, rows, groups, to_groups, depth, height, width,
     MODES: tl.constexpr, CURVES: tl.constexpr, SLOPES: tl.constexpr, RELU: tl.constexpr,
     SIDES: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -98,11 +98,19 @@ def _sum_kernel(
             total += value
     if RELU:
         total = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    if gate is not None:
+        total = tl.where(tl.load(gate + at[2] * (groups * V) + at[1], at[0]) <= 0, 0.0, total)
     tl.store(out + at[2] * (to_groups * V) + at[1], total, at[0])
 
 
-def write_sum(out: Tensor, operands: Sequence[Operand], modes: Sequence[int], relu: bool) -> None:
-    """Each tensor may be a slice of channels."""
+def write_sum(
+    out: Tensor,
+    operands: Sequence[Operand],
+    modes: Sequence[int],
+    relu: bool,
+    gate: Tensor | None = None,
+) -> None:
+    """Each tensor but `gate` may be a slice of channels. Where that is 0, so is the sum."""
     sources, sides = tuple(operand.values for operand in operands), sides_of(out)
     width = group_width(out, *sources)
     geometries = tuple(
@@ -116,7 +124,7 @@ def write_sum(out: Tensor, operands: Sequence[Operand], modes: Sequence[int], re
     rows, widths = out.numel() // width, (out.shape[1], pitch_of(out))
     launch(
         *(_sum_kernel, -(-rows // ROWS), out),
-        *(out, sources, tuple(map(affine_of, operands)), geometries),
+        *(out, gate, sources, tuple(map(affine_of, operands)), geometries),
         *(rows, *(n // width for n in widths), *sides, tuple(modes)),
         *zip(*map(curve_of, operands), strict=True),
         *(relu, out.dim() - 2 if any(modes) else 0, width, ROWS),
