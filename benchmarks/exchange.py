@@ -22,7 +22,7 @@ def _layers(handle: int, x: torch.Tensor) -> None:
     operands = None, None, None, None, 1e-5, *RELU, None
     for _ in range(LAYERS):
         _, moments = native_op("forward")(x, None, *operands, handle)
-        native_op("backward")(x, x, None, moments, [], *operands, handle, True)
+        native_op("backward")(x, x, None, moments, None, [], *operands, handle, True)
 
 
 def _on_streams(handles: list[int], x: torch.Tensor) -> Callable[[], None]:

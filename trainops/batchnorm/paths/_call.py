@@ -61,6 +61,12 @@ class Call(NamedTuple):
     outcome: Outcome = UNTRACED
     own_moments: Tensor | None = None  # rows that cover x. The C++ nodes then skip that pass.
     affine: Tensor | None = None  # which they fill in place of the output: see spatial/_operand.py
+    applied: Tensor | None = None  # in backward: the weights and biases that forward used
+
+    def keeps_applied(self) -> bool:
+        """Backward computes the activation's input again, maybe after a write through `.data`."""
+        is_affine = self.weight is not None or self.bias is not None
+        return is_affine and not (self.activation.is_identity() or self.activation.comes_first)
 
     def settings(self) -> tuple[Any, ...]:
         """The last arguments of every stage."""
@@ -73,9 +79,10 @@ class Call(NamedTuple):
 
     def with_inputs(self, inputs: Inputs) -> "Call":
         matrix, offset = inputs.convolution_weight, inputs.convolution_bias
+        kept = self.convolution.kept if self.convolution else None
         return self._replace(
             x=inputs.x,
-            convolution=None if matrix is None else Convolution(matrix, offset),
+            convolution=None if matrix is None else Convolution(matrix, offset, kept=kept),
             weight=inputs.weight,
             bias=inputs.bias,
             activation=self.activation._replace(slopes=inputs.slopes),

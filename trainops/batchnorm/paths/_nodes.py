@@ -10,7 +10,7 @@ from . import _plain
 from ._call import Call
 from ._exchange import group_at
 from ._native import native_op
-from ._ops import OPERANDS, call_of
+from ._ops import OPERANDS, call_of, with_kept
 
 
 class Statistics(NamedTuple):
@@ -61,15 +61,20 @@ def _addend(residual: Tensor | Statistics | None) -> tuple[Any, ...]:
 
 # What the nodes call from their first backward under `create_graph` on.
 _library = torch.library.Library("_trainops_passes", "FRAGMENT")
-_library.define(f"output_gradients(Tensor dy, Tensor moments, {OPERANDS}) -> Tensor?[]")
-_library.define(f"statistics_gradients(Tensor dmoments, int exchange, {OPERANDS}) -> Tensor?[]")
+_SAVED = f"Tensor? applied, Tensor? kept, {OPERANDS}"
+_library.define(f"output_gradients(Tensor dy, Tensor moments, {_SAVED}) -> Tensor?[]")
+_library.define(f"statistics_gradients(Tensor dmoments, int exchange, {_SAVED}) -> Tensor?[]")
+
+
+def _saved_call(applied: Tensor | None, kept: Tensor | None, *operands: Any) -> Call:
+    return with_kept(call_of(*operands), kept)._replace(applied=applied)
 
 
 @torch.library.impl(_library, "output_gradients", "CompositeImplicitAutograd")
-def _(dy: Tensor, moments: Tensor, *operands: Any) -> list[Tensor | None]:
-    return _plain.output_gradients(dy, moments, call_of(*operands))
+def _(dy: Tensor, moments: Tensor, *saved: Any) -> list[Tensor | None]:
+    return _plain.output_gradients(dy, moments, _saved_call(*saved))
 
 
 @torch.library.impl(_library, "statistics_gradients", "CompositeImplicitAutograd")
-def _(dmoments: Tensor, exchange: int, *operands: Any) -> list[Tensor | None]:
-    return _plain.statistics_gradients(dmoments, call_of(*operands), group_at(exchange))
+def _(dmoments: Tensor, exchange: int, *saved: Any) -> list[Tensor | None]:
+    return _plain.statistics_gradients(dmoments, _saved_call(*saved), group_at(exchange))

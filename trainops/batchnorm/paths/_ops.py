@@ -30,11 +30,11 @@ OPERANDS = (
     "float? ceiling, bool comes_first, Tensor? slopes, int[]? window"
 )
 _library = torch.library.Library("_trainops_passes", "DEF")
-# Gives y, the moments of all ranks, and what backward needs beside them.
+# Gives y, the moments of all ranks, and what backward needs beside them, `applied` last.
 _library.define(f"forward(str? group, Tensor? key, str[] outcome, {OPERANDS}) -> Tensor[]")
 # Gives `Inputs`. The residual is what `choose_gate` kept.
 _library.define(
-    "backward(Tensor dy, Tensor moments, Tensor[] kept, str? group, Tensor? key, "
+    "backward(Tensor dy, Tensor moments, Tensor? applied, Tensor[] kept, str? group, Tensor? key, "
     f"bool batch_statistics, {OPERANDS}) -> Tensor[]"
 )
 _OPS = torch.ops._trainops_passes
@@ -53,6 +53,11 @@ def call_of(x: Tensor, mask: Any, residual: Any, matrix: Any, offset: Any, *rest
         convolution=None if matrix is None else Convolution(matrix, offset),
         pool=Pool(*window) if window else None,
     )
+
+
+def with_kept(call: Call, kept: Tensor | None = None) -> Call:
+    convolution = call.convolution and call.convolution._replace(kept=kept)
+    return call._replace(convolution=convolution)
 
 
 def _operands(call: Call) -> tuple[Any, ...]:
@@ -78,7 +83,7 @@ def run_together(calls: Sequence[Call], streams: Sequence[Any]) -> tuple[list[Te
 
 def backward(dy: Tensor, moments: Tensor, kept: Sequence[Tensor], call: Call) -> Inputs:
     options = call.group, call.key, call.batch_statistics
-    present = _OPS.backward.default(dy, moments, kept, *options, *_operands(call))
+    present = _OPS.backward.default(dy, moments, call.applied, kept, *options, *_operands(call))
     found = [None if tensor is None else present.pop(0) for tensor in call.inputs()[:-1]]
     if call.convolution is not None and (matrix := call.convolution.weight).stride(1) == 1:
         # DDP wants the gradient to share the strides of the weight's sides of 1.
@@ -98,7 +103,8 @@ class _Passes(torch.autograd.Function):
                 results = [_OPS.forward.default(*options, *_operands(first))]
         for call, (y, moments, *kept) in zip(calls, results, strict=True):
             gate = None if call.convolution and y.is_cuda else _gate(y, call)
-            saved += [*call.inputs()[:-1], gate, call.mask, moments, *kept]
+            applied = kept.pop() if call.keeps_applied() else None
+            saved += [*call.inputs()[:-1], gate, call.mask, applied, moments, *kept]
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(results[0][1])
         ctx.set_materialize_grads(False)
@@ -119,18 +125,21 @@ class _Passes(torch.autograd.Function):
         saved, size = ctx.saved_tensors, len(Inputs._fields)
         each = len(saved) // len(dys)
         parts = [saved[start : start + each] for start in range(0, len(saved), each)]
-        calls = [ctx.call.with_inputs(Inputs(*p[:size]))._replace(mask=p[size]) for p in parts]
-        moments = [part[size + 1] for part in parts]
+        calls = [
+            ctx.call.with_inputs(Inputs(*p[:size]))._replace(mask=p[size], applied=p[size + 1])
+            for p in parts
+        ]
+        moments, kept = [part[size + 2] for part in parts], parts[0][size + 3 :]
         if len(calls) == 1 and type(dys[0]) is Tensor and not _needs_exchange(ctx):
             calls = [calls[0]._replace(group=None)]
         with _on_streams(ctx.streams):
             is_batched = type(dys[0]) is Tensor and not private.has_storage(dys[0])
             if torch.is_grad_enabled() or is_batched:
-                found = _plain.gradients(dys, calls)
+                found = _plain.gradients(dys, [with_kept(call, *kept[:1]) for call in calls])
             elif len(calls) > 1:
                 found = _passes.backward(dys, moments, calls)
             else:
-                found = [backward(dys[0], moments[0], parts[0][size + 2 :], calls[0])]
+                found = [backward(dys[0], moments[0], kept, calls[0])]
         flat = [
             gradient
             for dy, own in zip(dys, found, strict=True)
@@ -176,14 +185,13 @@ def _(group: str | None, key: Tensor | None, outcome: list[str], *operands: Any)
 
 
 @torch.library.impl(_library, "backward", "CompositeExplicitAutograd")
-def _(
-    dy: Tensor, moments: Tensor, kept: Any, group: Any, key: Any, is_batch: bool, *rest: Any
-) -> Any:
-    call = call_of(*rest)._replace(group=group, key=key, batch_statistics=is_batch)
+def _(dy: Tensor, moments: Tensor, applied: Any, kept: Any, *others: Any) -> Any:
+    group, key, is_batch, *rest = others
+    call = call_of(*rest)._replace(group=group, key=key, batch_statistics=is_batch, applied=applied)
     if (handle := handle_for(call)) is None or call.mask is not None:
         return [g for g in _passes.backward([dy], [moments], [call], *kept)[0] if g is not None]
     return native_op("backward")(
-        dy, call.x, call.residual, moments, kept, *rest[3:], handle, is_batch
+        dy, call.x, call.residual, moments, applied, kept, *rest[3:], handle, is_batch
     )
 
 
@@ -214,14 +222,14 @@ def _(group: Any, key: Any, outcome: Any, *operands: Any) -> list[Tensor]:
             )
     elif call.convolution is not None:
         kept = [x.new_empty(outputs, inputs + 1)]
+    if call.keeps_applied():
+        kept.append(x.new_empty(2, outputs, dtype=torch.float64))
     return [y, x.new_empty(1 + 2 * outputs, dtype=torch.float64), *kept]
 
 
 @torch.library.register_fake("_trainops_passes::backward", lib=_library)
-def _(
-    dy: Tensor, moments: Tensor, kept: Any, group: Any, key: Any, is_batch: bool, *rest: Any
-) -> Any:
-    call = call_of(*rest)
+def _(dy: Tensor, moments: Tensor, applied: Any, kept: Any, *others: Any) -> Any:
+    call = call_of(*others[3:])
     learned = [t.new_empty(t.shape) for t in call.inputs()[1:-1] if t is not None]
     has_gate = call.residual is not None or (call.convolution is not None and len(kept) > 1)
     return [torch.empty_like(call.x), *learned, *([_fake_output(call)] if has_gate else [])]

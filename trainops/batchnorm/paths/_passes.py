@@ -30,7 +30,7 @@ def stages_for(x: Tensor) -> Any:
 
 
 def forward(calls: Sequence[Call]) -> list[tuple[Tensor, ...]]:
-    """(y, global moments) for each, and what a folded layer keeps."""
+    """(y, global moments) for each, what a folded layer keeps, and `applied`."""
     first, stages = calls[0], stages_for(calls[0].x)
     if first.group is None or group_of(first.group).size() == 1:
         check_count(sum(call.x.numel() for call in calls) // first.x.shape[1])
@@ -40,13 +40,18 @@ def forward(calls: Sequence[Call]) -> list[tuple[Tensor, ...]]:
             moments = _arithmetic.merge_moments(_gather(folded.collect_moments()[None], first))
             affine = first.weight, first.bias, first.eps
             y = folded.transform(first.residual, moments, *affine, first.activation)
-            return [(y, moments, folded.kept)]
+            return [(y, moments, folded.kept, *_applied(first))]
     own = [stages.collect_moments(call.x, call.mask).to(first.x.device) for call in calls]
     rows = _gather(torch.stack(own), first)
     return [
         stages.transform(call.x, call.mask, call.residual, rows.to(call.x.device), *call.settings())
+        + _applied(call)
         for call in calls
     ]
+
+
+def _applied(call: Call) -> tuple[Tensor, ...]:
+    return (_arithmetic.stack_affine(call.weight, call.bias),) if call.keeps_applied() else ()
 
 
 def _gather(rows: Tensor, call: Call) -> Tensor:
@@ -78,8 +83,8 @@ def backward(
             return [_folded_backward(dys[0], moments[0], first, *kept)]
     parts = list(zip(dys, moments, calls, strict=True))
     collected = [
-        stages.collect_gradient_sums(dy, call.x, call.mask, call.residual, own, *call.settings())
-        for dy, own, call in parts
+        stages.collect_gradient_sums(dy, c.x, c.mask, c.residual, own, c.applied, *c.settings())
+        for dy, own, c in parts
     ]
     total = torch.stack([sums.to(first.x.device) for sums, *_ in collected]).sum(0)
     _add_up(total, first)
@@ -88,7 +93,7 @@ def backward(
         if g is not None:  # it has been through the activation already
             dy, call = g, call._replace(bias=None, activation=IDENTITY)
         sums = total.to(call.x.device)
-        dx = stages.input_gradient(dy, call.x, call.mask, own, sums, *call.settings())
+        dx = stages.input_gradient(dy, call.x, call.mask, own, sums, call.applied, *call.settings())
         gradients.append(Inputs(dx, None, None, dweight, dbias, dslopes, g))
     return gradients
 
@@ -97,7 +102,7 @@ def _folded_backward(dy: Tensor, moments: Tensor, call: Call, kept: Tensor) -> I
     assert call.convolution is not None
     folded, (matrix, offset) = Folded(call.x, call.convolution, kept), call.convolution[:2]
     sums, dweight, dbias, g = folded.collect_gradient_sums(
-        dy, call.residual, moments, call.weight, call.bias, call.eps, call.activation
+        dy, call.residual, moments, call.applied, call.weight, call.bias, call.eps, call.activation
     )
     _add_up(sums, call)
     dx, dmatrix, doffset = folded.gradients(g, moments, sums, call.weight, call.eps)

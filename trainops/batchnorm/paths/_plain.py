@@ -69,8 +69,7 @@ def _source(call: Call) -> Tensor:
     """What the layer normalises."""
     x = call.x
     if call.convolution is not None:
-        matrix, offset = call.convolution[:2]
-        return F.conv2d(x, matrix.to(x.dtype), None if offset is None else offset.to(x.dtype))
+        return call.convolution.repeated(x)
     return activate(x, call.activation) if call.activation.comes_first else x
 
 
@@ -89,6 +88,10 @@ def _output(call: Call, moments: Tensor) -> Tensor:
     x, rows = _source(call), moments[None].to(call.x.device)
     if call.activation.comes_first:
         call = call._replace(activation=IDENTITY)
+    if call.applied is not None:
+        change = call.applied - _arithmetic.stack_affine(call.weight, call.bias)
+        undone = _arithmetic.undo_writes(x, call.mask, rows[0], change, call.eps)
+        call = call._replace(residual=undone if call.residual is None else call.residual + undone)
     y, _ = _arithmetic.transform(x, call.mask, call.residual, rows, *call.settings())
     return max_pool(y, call.pool)
 

@@ -4,7 +4,8 @@ Statistics travel as one float64 row of 1 + 2 * channels values:
     moments: count, mean per channel, M2 (sum of squared deviations) per channel
     sums:    count, sum of g per channel, sum of g * (x - mean) per channel
 where g is the gradient at the input of the activation. An activation that comes first is left to
-torch here. Where a mask is False, values count for nothing and come out as zero.
+torch here. Where a mask is False, values count for nothing and come out as zero. `applied` has
+the weights and biases that forward used, from which backward computes the activation's input.
 """
 
 from typing import Any
@@ -50,6 +51,7 @@ def collect_gradient_sums(
     mask: Tensor | None,
     gate: Tensor | None,
     moments: Tensor,
+    applied: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
@@ -57,7 +59,8 @@ def collect_gradient_sums(
 ) -> tuple[Any, ...]:
     """(sums, dweight, dbias, dslopes, g if there is a gate). `gate` is what `choose_gate` gave."""
     dy, centered = without_padding(dy, mask), _centered(x, mask, moments)
-    g, dslopes = _backward(dy, centered, gate, moments, weight, bias, eps, Activation(*activation))
+    affine = as_applied(applied, weight, bias)
+    g, dslopes = _backward(dy, centered, gate, moments, *affine, eps, Activation(*activation))
     plain, weighted = _sum(g), _sum(g * centered)
     return (
         torch.cat([_count(x, mask), plain, weighted]),
@@ -74,19 +77,30 @@ def input_gradient(
     mask: Tensor | None,
     moments: Tensor,
     sums: Tensor,
+    applied: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     *activation: Any,
 ) -> Tensor:
-    centered = _centered(x, mask, moments)
-    g, _ = _backward(dy, centered, None, moments, weight, bias, eps, Activation(*activation))
+    centered, affine = _centered(x, mask, moments), as_applied(applied, weight, bias)
+    g, _ = _backward(dy, centered, None, moments, *affine, eps, Activation(*activation))
     count, plain, weighted = split_row(sums)
     share = 1 / count.clamp_min(1)
     per_deviation = weighted * share * inverse_deviation(moments, eps) ** 2
     dx = g - _along_channels(plain * share, x) - centered * _along_channels(per_deviation, x)
     dx *= _along_channels(scale_of(moments, weight, eps), x)
     return _like(x, without_padding(dx, mask))
+
+
+def stack_affine(weight: Any, bias: Any) -> Tensor:
+    """In the form of `applied`. One of the two may be None."""
+    weight = torch.ones_like(bias) if weight is None else weight
+    return torch.stack([weight, torch.zeros_like(weight) if bias is None else bias]).double()
+
+
+def as_applied(applied: Tensor | None, weight: Any, bias: Any) -> tuple[Any, Any]:
+    return (weight, bias) if applied is None else (applied[0], applied[1])
 
 
 def without_padding(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -181,6 +195,12 @@ def _affine(
 ) -> Tensor:
     z = centered * _along_channels(scale_of(moments, weight, eps), centered)
     return z if bias is None else z + _along_channels(bias, centered)
+
+
+@torch.no_grad()
+def undo_writes(x: Tensor, mask: Any, moments: Tensor, change: Tensor, eps: float) -> Tensor:
+    """What `change`, which is `applied` less today's values, adds to the activation's input."""
+    return _affine(_centered(x, mask, moments), moments, change[0], change[1], eps)
 
 
 def _backward(

@@ -20,11 +20,12 @@ c = s sum(g (y - mean)) / (count (variance + eps)). So:
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime._dtypes import wide
 from ._activations import CURVES, Activation, activate
-from ._arithmetic import inverse_deviation, join_row, scale_of, split_row
+from ._arithmetic import as_applied, inverse_deviation, join_row, scale_of, split_row
 
 MOST_INPUTS, MOST_OUTPUTS = 512, 2048  # of the kernels, which also need multiples of 8
 
@@ -35,6 +36,23 @@ class Convolution(NamedTuple):
     # A call that is run has these applied to its x.
     stride: int = 1
     dtype: torch.dtype | None = None  # that autocast computes in
+    kept: Tensor | None = None  # by forward, for a backward that is differentiated
+
+    def repeated(self, x: Tensor) -> Tensor:
+        """With `kept`, it has forward's values, and the derivatives of torch's own backward."""
+        matrix, bias = self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype)
+        if self.kept is None:
+            return F.conv2d(x, matrix, bias)
+        outputs, inputs = matrix.shape[:2]
+        if x.is_cuda:  # as in csrc/batchnorm/folded.cpp
+            used = self.kept[: 2 * outputs * inputs].view(x.dtype)
+            offset = self.kept[(6 * inputs + 8) * outputs :][: 4 * outputs].view(torch.float32)
+        else:
+            used, offset = self.kept[:, :-1], self.kept[:, -1]
+        used = used.reshape(matrix.shape)
+        is_cast = self.weight.dtype != x.dtype  # then torch's backward reads autocast's copy
+        y = F.conv2d(x, matrix - matrix.detach() + used if is_cast else matrix, bias)
+        return y - y.detach() + F.conv2d(x.detach(), used, offset.to(x.dtype))
 
 
 class Folded:
@@ -81,13 +99,14 @@ class Folded:
         dy: Tensor,
         residual: Tensor | None,
         moments: Tensor,
+        applied: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
         eps: float,
         activation: Activation,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
         """(sums, dweight, dbias, g)."""
-        z = self._normalised(residual, moments, weight, bias, eps)
+        z = self._normalised(residual, moments, *as_applied(applied, weight, bias), eps)
         g = CURVES[activation.curve].backward(_as_rows(dy).to(z.dtype), z, activation)
         plain, product = g.sum(0).double(), (g.T @ self._centred).double()
         weighted = (product * self._weight).sum(1) + plain * self._apart(moments)

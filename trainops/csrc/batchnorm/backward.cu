@@ -156,7 +156,8 @@ void collect_gradient_sums(const Problem& problem, const Layer& layer, const Gra
     with_family(layer.activation, [&](auto family) {
       const auto kernel = t.mask ? collect_gradient_sums_kernel<T, V, Family::kLinear, 2, true>
                                  : gradient_sums_kernel_for<T, V, decltype(family)::value>(data);
-      kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, layer, data, workspace, peers);
+      kernel<<<t.grid(), kThreads, 0, problem.stream>>>(t, as_applied(layer, t.channels), data,
+                                                        workspace, peers);
     });
   });
 }

@@ -81,14 +81,28 @@ struct Affine {
   __device__ A operator()(A x) const { return fma(x - center, scale, shift); }
 };
 
+// From the one thread of forward that has the channel.
+__device__ inline void keep_applied(const Layer& layer, int64_t channels, int64_t channel,
+                                    double weight, double bias) {
+  if (layer.applied) layer.applied[channel] = weight, layer.applied[channels + channel] = bias;
+}
+
+__host__ __device__ inline Layer as_applied(Layer layer, int64_t channels) {
+  if (!layer.applied) return layer;
+  layer.weight = {layer.applied, Dtype::kDouble};
+  layer.bias = {layer.applied + channels, Dtype::kDouble};
+  return layer;
+}
+
 template <typename A>
 struct Normaliser {
-  double inverse_deviation, rounding, scale;
+  double weight, bias, inverse_deviation, rounding;
   Affine<A> affine;
 
-  __device__ Normaliser(Entry moments, double weight, double bias, double eps) {
+  __device__ Normaliser(Entry moments, double weight, double bias, double eps)
+      : weight(weight), bias(bias) {
     inverse_deviation = rsqrt(moments.second / fmax(moments.count, 1.0) + eps);
-    scale = weight * inverse_deviation;
+    const double scale = weight * inverse_deviation;
     rounding = moments.first - A(moments.first);
     affine = {A(moments.first), A(scale), A(bias - rounding * scale)};
   }
@@ -116,26 +130,30 @@ __device__ Affine<A> affine_of(const Residual& residual, int64_t channels, int64
 template <typename A>
 struct GradientTerms {
   Affine<A> affine;
-  A per_deviation, constant;
+  A scale, per_deviation, constant;
 
   __device__ A operator()(A g, A centered) const {
-    return fma(g, affine.scale, fma(centered, per_deviation, constant));
+    return fma(g, scale, fma(centered, per_deviation, constant));
   }
 };
 
+// As in torch, `weight` is the one that the layer has now.
 template <typename A>
-__device__ GradientTerms<A> gradient_terms(const Normaliser<A>& n, Entry sums) {
-  const double factor = -n.scale / fmax(sums.count, 1.0);
+__device__ GradientTerms<A> gradient_terms(const Normaliser<A>& n, double weight, Entry sums) {
+  const double scale = weight * n.inverse_deviation, factor = -scale / fmax(sums.count, 1.0);
   const double per_deviation = factor * sums.second * n.inverse_deviation * n.inverse_deviation;
-  return {n.affine, A(per_deviation), A(fma(-per_deviation, n.rounding, factor * sums.first))};
+  const double constant = fma(-per_deviation, n.rounding, factor * sums.first);
+  return {n.affine, A(scale), A(per_deviation), A(constant)};
 }
 
 template <typename A>
 __device__ GradientTerms<A> gradient_terms(const Layer& layer, const InputGradientData& data,
                                            int64_t channels, int64_t channel) {
+  const Loaded weight(layer.weight, channel);
   const Entry sums = data.sums ? read_entry(data.sums, channels, channel) : Entry{};
-  return gradient_terms(Normaliser<A>(read_entry(data.moments, channels, channel), layer, channel),
-                        sums);
+  const Entry moments = read_entry(data.moments, channels, channel);
+  const Normaliser<A> normaliser(moments, as_applied(layer, channels), channel);
+  return gradient_terms(normaliser, weight.or_else(1), sums);
 }
 
 // An activation's numbers as the kernels use them.

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   };
   __shared__ Meeting meeting;
   __shared__ ByChannel<Affine<float>, kColumns> affines;
-  __shared__ ByChannel<float2, kColumns> slopes;  // the rest of the gradient's terms
+  __shared__ ByChannel<float3, kColumns> slopes;  // the rest of the gradient's terms
   const Place place(t);
   const Path<T> x(data.x, place, t.channels);
   const Path<T> dy(data.dy, place, t.channels + int64_t(data.gaps.length));
@@ -29,7 +29,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!Place::is_worker()) {
     const int own = max(channel, 0);
     const unsigned epoch = next_epoch(peers, channel);
-    const Normaliser<float> normaliser(read_entry(data.moments, t.channels, own), layer, own);
+    const Loaded weight(layer.weight, own);
+    const Normaliser<float> normaliser(read_entry(data.moments, t.channels, own),
+                                       as_applied(layer, t.channels), own);
     affines[Place::within(t)] = normaliser.affine;
     meet_in_block();
     const double2 total = meeting.total(t, place);
@@ -39,8 +41,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       sums = exchange(peers, Statistic::kSums, t.channels, channel, epoch, local, place.part == 0);
     }
     if (dx_values) {
-      const GradientTerms<float> terms = gradient_terms(normaliser, sums);
-      slopes[Place::within(t)] = {terms.per_deviation, terms.constant};
+      const GradientTerms<float> terms = gradient_terms(normaliser, weight.or_else(1), sums);
+      slopes[Place::within(t)] = {terms.scale, terms.per_deviation, terms.constant};
       release_workers();
     }
     if (channel < 0 || place.part != 0) return;
@@ -105,8 +107,8 @@ __global__ void __launch_bounds__(kThreads, 1)
           await_keepers();
 #pragma unroll
           for (int lane = 0; lane < kLanes; ++lane) {
-            const float2 rest = slopes[Place::within(t) + lane];
-            terms[lane].per_deviation = rest.x, terms[lane].constant = rest.y;
+            const float3 rest = slopes[Place::within(t) + lane];
+            terms[lane] = {terms[lane].affine, rest.x, rest.y, rest.z};
           }
         },
         [&](int step, const Pair<Values>& inputs) {

@@ -69,6 +69,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       affines[1][Place::within(t)] = affine_of<float>(data.residual, t.channels, channel);
     }
     weight = own_weight.or_else(1), bias = own_bias.or_else(0);
+    if (place.part == 0) keep_applied(layer, t.channels, channel, weight, bias);
   }
 
   const Path<T> residual(data.residual.values, place, t.channels), y(data.y, place, t.channels);

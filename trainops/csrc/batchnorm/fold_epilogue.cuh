@@ -7,7 +7,7 @@
 
 namespace trainops::batchnorm {
 
-enum class Epilogue { kLinear, kCurved, kThroughCurve, kInputGradient };
+enum class Epilogue { kLinear, kCurved, kThroughCurve, kInputGradient };  // the last two: backward
 
 // (scale, shift), in float: doubles would take longer than the product on most GPUs.
 __device__ inline float2 affine_of(const Layer& layer, const double* moments, int channels,
@@ -16,6 +16,13 @@ __device__ inline float2 affine_of(const Layer& layer, const double* moments, in
   const float variance = float(entry.second) / float(entry.count);
   const float scale = float(read(layer.weight, channel, 1)) * rsqrtf(variance + float(layer.eps));
   return {scale, float(read(layer.bias, channel, 0)) - float(entry.first - bias) * scale};
+}
+
+template <Epilogue kEpilogue>
+__device__ void keep_applied(const Layer& layer, int channels, int channel) {
+  if (kEpilogue >= Epilogue::kThroughCurve || !layer.applied || channel >= channels) return;
+  keep_applied(layer, channels, channel, read(layer.weight, channel, 1),
+               read(layer.bias, channel, 0));
 }
 
 // Applies a linear activation, two values at a time. Returns their bits of the mask.

@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) narrow_kernel(const Narr
   }
   const int own = min(first_column + lane, outputs - 1);
   const float2 affine = affine_of(p.layer, p.data.moments, outputs, own, p.kept.biases[own]);
+  if (walker == 0) keep_applied<kEpilogue>(p.layer, outputs, first_column + lane);
   float scale[kChunk], shift[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {

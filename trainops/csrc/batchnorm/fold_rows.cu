@@ -115,6 +115,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks<kColumns>) rows_kernel(const
   for (int ahead = 0; ahead < kSlots - 1; ++ahead) fetch(slot(ahead));
   if (threadIdx.x < kColumns) {
     coefficients[threadIdx.x] = coefficients_of<kEpilogue>(p, first_column + threadIdx.x);
+    if (blockIdx.y == 0) keep_applied<kEpilogue>(p.layer, p.columns, first_column + threadIdx.x);
   }
   const Shape<Family::kCurved, float> shape(p.layer.activation);
   for (int tile = last_tile; tile >= 0; tile -= gridDim.y) {
@@ -246,7 +247,7 @@ void fold_transform(const Fold& fold, const Layer& layer, const Kept& kept,
 
 void fold_through_curve(const Fold& fold, const Layer& layer, const Kept& kept,
                         const FoldedData& data) {
-  launch_forward<Epilogue::kThroughCurve>(fold, layer, kept, data);
+  launch_forward<Epilogue::kThroughCurve>(fold, as_applied(layer, fold.outputs), kept, data);
 }
 
 void fold_input_gradient(const Fold& fold, const GradientOperands& operands, const void* x,

@@ -30,9 +30,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
           moments = data.rows
                         ? merge_ranks(data.rows, 0, data.ranks, t.channels, own)
                         : Entry{1, read(data.running.mean, own, 0), read(data.running.var, own, 1)};
-          shared[0][threadIdx.x] = Normaliser<A>(moments, layer, own).affine;
+          const Normaliser<A> normaliser(moments, layer, own);
+          shared[0][threadIdx.x] = normaliser.affine;
           if constexpr (kOtherLayer) {
             shared[1][threadIdx.x] = affine_of<A>(data.residual, t.channels, own);
+          }
+          if (walk.split == t.splits - 1) {
+            keep_applied(layer, t.channels, own, normaliser.weight, normaliser.bias);
           }
         }
         __syncthreads();

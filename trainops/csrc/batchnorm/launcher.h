@@ -18,6 +18,7 @@ struct Settings {
   double eps;
   Activation activation;
   Tensor slopes;
+  Tensor applied;  // see `Layer`
 };
 
 struct Buffers {
@@ -77,8 +78,11 @@ inline PerChannel per_channel(const Tensor& values, const Tensor& x, int64_t cha
 
 inline Layer layer_of(const Settings& settings, const Tensor& x, int64_t channels) {
   return {per_channel(settings.weight, x, channels, "weight"),
-          per_channel(settings.bias, x, channels, "bias"), settings.eps, settings.activation,
-          per_channel(settings.slopes, x, channels, "PReLU weight")};
+          per_channel(settings.bias, x, channels, "bias"),
+          settings.eps,
+          settings.activation,
+          per_channel(settings.slopes, x, channels, "PReLU weight"),
+          doubles(settings.applied)};
 }
 
 // These skip the dispatcher, which would take longer than the allocation.

@@ -90,12 +90,15 @@ struct SyncBNStatisticsBackward : Node {
 
   variable_list in_python(const char* name, const Pass& own, const Tensor& upstream,
                           c10::IValue second, const Tensor& residual, const Activation& a,
-                          const Tensor& slopes, const Pool& pool) const {
+                          const Tensor& slopes, const Pool& pool,
+                          const Tensor& applied = {}) const {
     using c10::IValue;
     const auto given = [](const Tensor& tensor) { return tensor.defined() ? tensor : IValue(); };
     torch::jit::Stack stack{
         upstream,
         std::move(second),
+        given(applied),
+        given(kept),
         own.x,
         given(own.mask),
         given(residual),
@@ -205,6 +208,7 @@ struct SyncBNBackward : Node {
   bool is_shortcut_taken = false;
 
   SavedVariable gate, slopes, winners, places;  // a folded layer's gate is its mask
+  Tensor applied;
   Activation activation;
   Pool pool;
 
@@ -256,6 +260,7 @@ struct SyncBNBackward : Node {
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (auto* saved : {&gate, &slopes, &winners, &places}) saved->reset_data();
+    applied.reset();
     if (inner) inner->release_variables();
   }
 
@@ -281,7 +286,7 @@ struct SyncBNBackward : Node {
     }
     Share share{{},
                 std::move(grads[kDy]),
-                {pass.weight, pass.bias, layer.eps, activation, slopes.unpack()},
+                {pass.weight, pass.bias, layer.eps, activation, slopes.unpack(), applied},
                 pool,
                 {winners.unpack(), places.unpack()}};
     Tensor &dy = share.dy, shortcut_dy;
@@ -331,8 +336,9 @@ struct SyncBNBackward : Node {
     }
     const Tensor moments = layer.moments.tensor_data();
     torch::autograd::impl::set_gradient_edge(moments, {layer.getptr(), 0});
-    variable_list found = layer.in_python("_trainops_passes::output_gradients", layer.pass(), dy,
-                                          moments, residual, ahead, share.settings.slopes, pool);
+    variable_list found =
+        layer.in_python("_trainops_passes::output_gradients", layer.pass(), dy, moments, residual,
+                        ahead, share.settings.slopes, pool, applied);
     variable_list outputs(num_outputs());
     outputs[kStatistics] = found[Statistics::kMoments];
     outputs[kResidual] = found[Statistics::kResidual];

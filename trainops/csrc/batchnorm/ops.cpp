@@ -24,6 +24,7 @@ using torch::autograd::impl::gradient_edge;
     unwrap(weight), unwrap(bias), eps, {Curve(curve), slope, ceiling.value_or(NAN), comes_first}, \
         unwrap(slopes)                                                                            \
   }
+#define TRAINOPS_SETTINGS_APPLIED with_applied(TRAINOPS_SETTINGS_GIVEN, unwrap(applied))
 #define TRAINOPS_BUFFERS \
   const Optional &mean, const Optional &var, const Optional &batches, std::optional<double> momentum
 #define TRAINOPS_BUFFERS_GIVEN \
@@ -39,6 +40,21 @@ using torch::autograd::impl::gradient_edge;
 const Tensor& unwrap(const Optional& tensor) {
   static const Tensor absent;
   return tensor ? *tensor : absent;
+}
+
+Settings with_applied(Settings settings, const Tensor& applied) {
+  settings.applied = applied.defined() ? applied.contiguous() : applied;
+  return settings;
+}
+
+// With room for what forward applies. `Call.keeps_applied` in batchnorm/paths/_call.py says when.
+Settings for_backward(Settings settings, int64_t channels, const Tensor& x) {
+  const Activation& a = settings.activation;
+  const bool is_affine = settings.weight.defined() || settings.bias.defined();
+  if (is_affine && !a.is_identity() && !a.comes_first) {
+    settings.applied = allocate({2, channels}, at::kDouble, x);
+  }
+  return settings;
 }
 
 Pool pool_of(Window window) {
@@ -127,6 +143,7 @@ auto attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
     node->add_input_metadata(y);  // kShortcutDy
   }
   node->activation = activation;
+  node->applied = settings.applied;
   return node;
 }
 
@@ -134,12 +151,13 @@ auto attach_output(const Tensor& y, const Tensor& moments, const Addend& addend,
 Tensor sync_bn(const Tensor& x, const Optional& mask, TRAINOPS_BUFFERS, TRAINOPS_SETTINGS,
                bool batch_statistics, int64_t handle, TRAINOPS_ADDEND, const Optional& own_moments,
                const Optional& affine) {
-  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  Settings settings = TRAINOPS_SETTINGS_GIVEN;
   const Addend addend = TRAINOPS_ADDEND_GIVEN;
   const Tensor& added = addend.values;
   refuse_forward_mode({&x, &added, &settings.weight, &settings.bias, &settings.slopes});
   const bool needs_nodes = compute_requires_grad(x, added, addend.moments, settings.weight,
                                                  settings.bias, settings.slopes);
+  if (needs_nodes) settings = for_backward(std::move(settings), x.size(1), x);
   const at::NoGradGuard no_grad;
   const auto [y, moments] = Stages(x, unwrap(mask))
                                 .forward(addend, settings, TRAINOPS_BUFFERS_GIVEN, batch_statistics,
@@ -196,7 +214,7 @@ std::tuple<Tensor, Optional> begin(const Tensor& x, const Optional& convolution_
 // moments do.
 Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAINOPS_SETTINGS,
               Window window, TRAINOPS_ADDEND) {
-  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  const Settings settings = for_backward(TRAINOPS_SETTINGS_GIVEN, moments.numel() / 2, x);
   const Addend addend = TRAINOPS_ADDEND_GIVEN;
   refuse_forward_mode({&addend.values, &settings.slopes});
   const bool needs_node = compute_requires_grad(moments);
@@ -223,27 +241,28 @@ Tensor finish(const Tensor& x, const Tensor& moments, const Optional& kept, TRAI
 std::vector<Tensor> forward(const Tensor& x, const Optional& residual,
                             const Optional& convolution_weight, const Optional& convolution_bias,
                             TRAINOPS_SETTINGS, Window window, int64_t handle) {
-  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  const int64_t channels = convolution_weight ? convolution_weight->size(0) : x.size(1);
+  const Settings settings = for_backward(TRAINOPS_SETTINGS_GIVEN, channels, x);
   Exchange* const exchange = Exchange::from_handle(handle);
   if (convolution_weight) {
-    Folded folded(x, convolution_weight->size(0));
+    Folded folded(x, channels);
     const Tensor rows =
         folded.collect_moments(*convolution_weight, unwrap(convolution_bias), exchange);
     const Tensor moments = folded.share_moments(rows, {}, exchange);
     const auto [y, mask] = folded.transform({unwrap(residual)}, moments, settings, true);
-    return present({y, moments, folded.kept(), mask});
+    return present({y, moments, folded.kept(), mask, settings.applied});
   }
   Stages stages(x, pool_of(window));
   const auto [y, moments] = stages.forward({unwrap(residual)}, settings, {}, true, exchange);
-  return present({y, moments, stages.winners().values, stages.winners().places});
+  return present({y, moments, stages.winners().values, stages.winners().places, settings.applied});
 }
 
 std::vector<Tensor> backward(const Tensor& dy, const Tensor& x, const Optional& gate,
-                             const Tensor& moments, at::TensorList kept,
+                             const Tensor& moments, const Optional& applied, at::TensorList kept,
                              const Optional& convolution_weight, const Optional& convolution_bias,
                              TRAINOPS_SETTINGS, Window window, int64_t handle,
                              bool batch_statistics) {
-  const Settings settings = TRAINOPS_SETTINGS_GIVEN;
+  const Settings settings = TRAINOPS_SETTINGS_APPLIED;
   Exchange* const exchange = batch_statistics ? Exchange::from_handle(handle) : nullptr;
   ConvolutionGradients gradients;
   Collected c;
@@ -283,16 +302,17 @@ std::tuple<Tensor, Tensor> transform_op(const Tensor& x, const Optional& mask,
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> collect_gradient_sums_op(
     const Tensor& dy, const Tensor& x, const Optional& mask, const Optional& gate,
-    const Tensor& moments, TRAINOPS_SETTINGS) {
+    const Tensor& moments, const Optional& applied, TRAINOPS_SETTINGS) {
   const Collected c =
       Stages(x, unwrap(mask))
-          .collect_gradient_sums(dy, {}, unwrap(gate), moments, TRAINOPS_SETTINGS_GIVEN);
+          .collect_gradient_sums(dy, {}, unwrap(gate), moments, TRAINOPS_SETTINGS_APPLIED);
   return {c.sums, c.dweight, c.dbias, c.dslopes, c.g};
 }
 
 Tensor input_gradient_op(const Tensor& dy, const Tensor& x, const Optional& mask,
-                         const Tensor& moments, const Tensor& sums, TRAINOPS_SETTINGS) {
-  return Stages(x, unwrap(mask)).input_gradient(dy, moments, sums, TRAINOPS_SETTINGS_GIVEN);
+                         const Tensor& moments, const Tensor& sums, const Optional& applied,
+                         TRAINOPS_SETTINGS) {
+  return Stages(x, unwrap(mask)).input_gradient(dy, moments, sums, TRAINOPS_SETTINGS_APPLIED);
 }
 
 }  // namespace

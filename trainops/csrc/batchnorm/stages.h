@@ -51,6 +51,9 @@ struct Layer {
   double eps;
   Activation activation;
   PerChannel slopes;  // of kPrelu
+  // The weights and then the biases that forward used; may be null. Backward computes the
+  // activation's input again from these, since a write through `.data` may have come between.
+  double* applied;
 };
 
 struct Running {

@@ -91,7 +91,7 @@ def _layers(channels, dtype, layouts):
     def work(rank, handle):
         y, moments = native_op("forward")(xs[rank], None, *operands, handle)
         (dx,) = native_op("backward")(
-            dys[rank], xs[rank], None, moments, [], *operands, handle, True
+            dys[rank], xs[rank], None, moments, None, [], *operands, handle, True
         )
         results[rank] = y, dx, moments
 

@@ -48,9 +48,8 @@ def test_opcheck(device, layout, extras, silu):
     ops, checks = torch.ops._trainops_passes, ("test_schema", "test_faketensor")
     y, moments, *kept = ops.forward(*(forward := (None, None, ["", "", ""], *operands)))
     torch.library.opcheck(ops.forward, forward, test_utils=checks)
-    torch.library.opcheck(
-        ops.backward, (y, moments, kept, None, None, True, *operands), test_utils=checks
-    )
+    backward = y, moments, kept.pop() if extras else None, kept, None, None, True, *operands
+    torch.library.opcheck(ops.backward, backward, test_utils=checks)
 
 
 @pytest.mark.slow
