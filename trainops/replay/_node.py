@@ -22,6 +22,7 @@ from ..runtime._groups import has_ranks
 from . import _gradients
 from ._lanes import Lane
 from ._recording import Demand, Recording, copies_of
+from ._weights import norms_of
 
 _AGREEMENT = timedelta(seconds=60)
 _agreements: Counter[str] = Counter()  # by the name of the group
@@ -47,6 +48,7 @@ class Call:
             self.random_state = self.lane.generator.get_state()
             self.autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
             self.before, self.received = recording.before, recording.received
+            self.norms = recording.norms
             self.buckets = _gradients.buckets_of_running_ddp()
             self.sources = list(map(self.inputs.__getitem__, recording.differentiable))
             self.lane.user = weakref.ref(self)
@@ -136,11 +138,17 @@ class Call:
         """`places` are the first of those that are watched."""
         return list(compress(places, map(ne, self._versions(places), self.versions)))
 
+    def _has_its_weights(self) -> bool:
+        now = norms_of([self.inputs[place] for place in self.recording.guarded])
+        pairs = zip(now, self.norms, strict=True)
+        return all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in pairs)
+
     def _leave_lane(self, may_return: bool) -> None:
         if self.lane.user() is not self:
             return
         if may_return:
             copies = copies_of([*self.before.values(), *self.received])
+            self.norms = copies_of(self.norms)
             self.received = copies[len(self.before) :]
             self.before = dict(zip(self.before, copies, strict=False))
         else:
@@ -156,7 +164,7 @@ class Call:
         before, changed = dict(self.before), self._changed(recording.watched)
         if lane.user() is self and not create_graph:
             before = {p: x for p, x in recording.staged.items() if p in changed} | before
-        if set(changed) - before.keys():
+        if set(changed) - before.keys() or not self._has_its_weights():
             raise RuntimeError(
                 "this backward must compute a captured module again, and a tensor that it read has "
                 "since been changed in place. Change a copy, or leave that module uncaptured."

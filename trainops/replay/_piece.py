@@ -30,6 +30,7 @@ _MOST_FAILURES = 3
 _MOST_MOVES = 3  # an input whose address has changed so often is copied in
 # In recordings, of which each takes as long as a few eager calls. Replays must pay for them.
 _LOAN, _A_REPLAY_EARNS, _AN_EAGER_CALL_EARNS = 64, 1 / 4, 1 / 100
+_REPEATED = "its backward is repeated, or asks for other gradients each time"
 _CHANGING = "its sizes or its tensors change too often for recording them to pay"
 
 
@@ -111,30 +112,39 @@ class Piece:
         unused = {index for index, y in enumerate(made) if y.requires_grad}
         has_gradient = tuple(y.requires_grad for y in made)
         self._is_warm |= not unused or self._calls == _MOST_TRIALS
+        passes: set[int] = set()
         for index in () if self.obstacle else sorted(unused):
-            see = functools.partial(self._see_backward, has_gradient, unused, index)
+            see = functools.partial(self._see_backward, has_gradient, unused, passes, index)
             made[index].register_hook(see)
         self.last = self.obstacle or WARM_UP
         self._owner.note(self.last)
         return outputs
 
     def _see_backward(
-        self, has_gradient: tuple[bool, ...], unused: set[int], index: int, gradient: Any
+        self,
+        has_gradient: tuple[bool, ...],
+        unused: set[int],
+        passes: set[int],
+        index: int,
+        gradient: Any,
     ) -> None:
         if gradient is None:
             return
         unused.discard(index)
         used = tuple(has and i not in unused for i, has in enumerate(has_gradient))
         self._is_warm, self._demand = True, Demand(used if unused else None)
+        passes.add(private.backward_id())
         if torch.is_grad_enabled():
             self._miss(None)
+        elif len(passes) > 1 and not self.obstacle:
+            self._give_up(_REPEATED)
 
     def _miss(self, demand: Demand | None) -> None:
         self._misses += 1
         if demand is None:
             self._give_up("its gradient is differentiated again")
         elif self._misses > 2 + self._replays // 8:
-            self._give_up("its backward is repeated, or asks for other gradients each time")
+            self._give_up(_REPEATED)
         else:
             self._demand = demand
 

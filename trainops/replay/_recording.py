@@ -17,6 +17,8 @@ from ._split import Subgraph
 from ._trial import VIEWS, has_views, new_tensors, storage
 from ._weights import Weights
 
+_MOST_GUARDED_BYTES = 1 << 30  # of a table, a step reads a few rows, and its norm would read all
+
 
 class Layout(NamedTuple):
     """Of an input that is copied in."""
@@ -101,6 +103,13 @@ class Recording:
         overwritten = {storage(tensors[place]) for place in written}
         weights = [inputs[place] for place in sorted(self._weights)]
         weights = [x for x in weights if x.is_leaf and storage(x) not in overwritten]
+        self.guarded = [
+            place
+            for place, x in tensors.items()
+            if self.differentiable and _is_guarded(x) and storage(x) not in overwritten
+        ]
+        convolve = Weights(lane, weights, [tensors[place] for place in self.guarded])
+        self.norms = list(map(lane.borrowed, convolve.norms))
         kept: list[Tensor] = []
         saved: set[int] = set()
 
@@ -111,7 +120,7 @@ class Recording:
 
         with (
             self._taking_exchanges(lane, self.forward, kept),
-            convolving_with(Weights(lane, weights)),
+            convolving_with(convolve),
             torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
         ):
             results = self.function(*inputs)
@@ -186,6 +195,10 @@ class Recording:
             kept.extend(tensors if keeps else [])
 
         return handing_over(between, inside)
+
+
+def _is_guarded(x: Tensor) -> bool:
+    return isinstance(x, nn.Parameter) and x.is_floating_point() and x.nbytes <= _MOST_GUARDED_BYTES
 
 
 def _like(leaf: Tensor, gradient: Tensor) -> Tensor:

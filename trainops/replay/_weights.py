@@ -1,7 +1,8 @@
 """Takes the work on convolutions' weights off a recording's main path.
 
-One launch casts all weights for autocast. A weight's gradient is needed only at the end of
-backward, so it runs aside, and fills the GPU while small kernels or an exchange leave it idle.
+One launch casts all weights for autocast, beside the first convolution. A weight's gradient is
+needed only at the end of backward, so it runs aside too. Both fill the GPU while small kernels or
+an exchange leave it idle.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor, fx
 from ..batchnorm.stages._fold import Convolution
 from ..runtime import _torch_private as private
 from ..runtime._convolutions import CONVOLUTIONS
+from ..runtime._dtypes import wide
 from ._lanes import Lane
 
 _MOST_BYTES_ASIDE = 32 << 20  # larger ones fill the GPU, and would only be kept longer
@@ -30,15 +32,22 @@ def weights_among(inputs: Sequence[fx.Node]) -> frozenset[int]:
 
 
 class Weights:
-    """Runs the convolutions of one recording."""
+    """Runs the convolutions of one recording. It also takes the `norms` of `guarded`."""
 
-    def __init__(self, lane: Lane, weights: Sequence[Tensor]) -> None:
+    def __init__(self, lane: Lane, weights: Sequence[Tensor], guarded: Sequence[Tensor]) -> None:
         self._lane, self._known = lane, {id(weight): weight.detach() for weight in weights}
-        wide = [weight for weight in weights if weight.dtype == torch.float32]
-        if wide and (dtype := _autocast_dtype(wide[0])) is not None:
-            casts = [torch.empty_like(weight, dtype=dtype) for weight in wide]
-            private.foreach_copy_(casts, [weight.detach() for weight in wide])
-            self._known |= zip(map(id, wide), casts, strict=True)
+        floats = [weight for weight in weights if weight.dtype == torch.float32]
+        dtype = _autocast_dtype(floats[0]) if floats else None
+        values = [weight.detach() for weight in floats if dtype is not None]
+        casts = [torch.empty_like(weight, dtype=dtype) for weight in values]
+        self._known |= zip(map(id, floats), casts, strict=False)
+        self._first = id(floats[0]) if casts else None
+        private.foreach_copy_(casts[:1], values[:1])
+        self.norms: list[Tensor] = []
+        if guarded or values[1:]:
+            with lane.aside(*guarded, *casts):
+                private.foreach_copy_(casts[1:], values[1:])
+                self.norms = norms_of(guarded)
 
     def __call__(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         defaults: tuple[Any, ...] = None, 1, 0, 1, 1
@@ -49,11 +58,21 @@ class Weights:
         is_plain &= all((_autocast_dtype(each) or each.dtype) == dtype for each in tensors)
         if not is_plain or x.dim() != weight.dim() or isinstance(sizes[1], str):
             return function(*args)
+        if id(weight) != self._first:
+            self._lane.rejoin()
         sides = x.dim() - 2
         sizes = [[size] * sides if isinstance(size, int) else list(size) for size in sizes]
         options = *sizes, False, [0] * sides, groups
         bias = None if bias is None else bias.to(dtype)
         return _Convolve.apply(x.to(dtype), weight, bias, values, options, self._lane)
+
+
+@torch.no_grad()
+def norms_of(weights: Sequence[Tensor]) -> list[Tensor]:
+    """For each dtype. They show a write through `.data`, which torch does not count."""
+    dtypes = dict.fromkeys(weight.dtype for weight in weights)
+    groups = [[weight.detach() for weight in weights if weight.dtype == each] for each in dtypes]
+    return [torch.stack([*private.foreach_norm(own, wide(own[0].dtype))]) for own in groups]
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -86,8 +105,10 @@ class _Convolve(torch.autograd.Function):
         else:
             if dy.dim() == 4 and x.stride(1) == 1:  # or each of the two would copy a slice
                 dy = dy.contiguous(memory_format=torch.channels_last)
+            # Memory that the main path has freed serves no other stream.
+            dweight = torch.empty_like(values, dtype=ctx.dtype)
             with ctx.lane.aside(dy, x, values):
-                dweight = gradients(False, True, False)[1].to(ctx.dtype)
+                dweight.copy_(gradients(False, True, False)[1])
             dx, _, dbias = gradients(needs[0], False, needs[2])
         found = zip((dx, dweight, dbias), needs, strict=False)
         return *(each if is_needed else None for each, is_needed in found), None, None, None

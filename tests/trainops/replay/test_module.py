@@ -123,6 +123,24 @@ def test_what_autograd_refuses_is_refused(device):
         loss.backward()
 
 
+def two_backwards_around_a_write(model, x):
+    """As in a GAN whose optimiser writes through `.data`."""
+    model.zero_grad()
+    (loss := model(x).sum()).backward(retain_graph=True)
+    model[0].weight.data.mul_(0.5)
+    loss.backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_a_write_through_data_between_two_backwards(device):
+    model, plain = with_reference(mlp(), device)
+    trainops.capture_module(model)
+    for x in torch.randn(5, 4, 3, dtype=torch.float64, device=device):
+        torch.testing.assert_close(*(two_backwards_around_a_write(m, x) for m in (model, plain)))
+    with pytest.raises(RuntimeError, match="has since been changed in place"):
+        two_backwards_around_a_write(warmed(mlp(), x), x)
+
+
 def test_a_container_that_is_never_called(device):
     class Blocks(nn.Module):
         def __init__(self):
