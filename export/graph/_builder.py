@@ -97,9 +97,6 @@ class Builder:
     def range(self, count: Any) -> Expr:
         return self.Range(0, count, 1)
 
-    def any(self, flags: Expr) -> Expr:
-        return self.ReduceMax(flags.to(FLOAT), keepdims=0) > 0.5
-
     def repeat(self, step: Callable[..., Sequence[Expr]], *state: Expr) -> list[Expr]:
         """A Loop of one turn or more. `step(*state)` gives whether to go on, and the state."""
         outer, self.nodes = self.nodes, []

@@ -15,6 +15,7 @@ NONE = -3e38  # the score of no candidate
 MOST_KEPT = 3000  # TensorRT's TopK ends at 3,840
 DRAFT_DOMAIN = "trainops.draft"
 _AT_A_TIME, _ROUNDS = 256, 8
+_OUTWARDS = np.array([-1, -1, 1, 1], np.float32)  # so that one Min finds what two boxes share
 
 
 def top(g: Builder, scores: Expr, count: int) -> tuple[Expr, Expr]:
@@ -38,51 +39,53 @@ def suppress(
     if iou >= 1:
         return top(g, scores, limit)
     is_later = np.triu(np.ones((_AT_A_TIME, _AT_A_TIME), np.float32), 1)
-    last = scores.size(1) - 1
+    corners = (boxes * _OUTWARDS).permute(0, 2, 1)
+    area = g.Mul(*_halves(g, g.Add(*_halves(g, corners))))
+    table = g.Concat(corners, area, groups.to(FLOAT).unsqueeze(1), axis=1)
+    padded = g.Pad(table, [0, 0, 0, 0, 0, _AT_A_TIME])
 
+    # A runtime on a GPU spends longer on launching each of these operators than on running it.
     def take_more(left: Expr, kept: Expr, kept_places: Expr) -> list[Expr]:
         new, taken = g.TopK(left, [_AT_A_TIME], results=2)
-        places = g.Concat(kept_places, g.Min(taken, last), axis=1)
-        group = g.GatherElements(groups, places, axis=1)
-        alike = g.Equal(group.unsqueeze(2), _newest(group, 1).unsqueeze(1))
-        over = (_overlaps(g, boxes_at(g, boxes, places), iou) & alike).to(FLOAT)
-        beaten = (kept > NONE).to(FLOAT).unsqueeze(1) @ over.slice(1, 0, limit)
-        alive = g.Relu((new > NONE).to(FLOAT).unsqueeze(1) - beaten)
-        among_new = _newest(over, 1) * is_later
-        keep = before = alive
+        places, rated = (g.Concat(*pair, axis=2) for pair in ((kept_places, taken), (kept, new)))
+        over = _overlaps(g, g.GatherElements(padded, g.Expand(places, [1, 6, 1]), axis=2), iou)
+        old, fresh = g.Split((rated > NONE).to(FLOAT), [limit, _AT_A_TIME], axis=2, results=2)
+        by_old, by_new = g.Split(over, [limit, _AT_A_TIME], axis=1, results=2)
+        alive = g.Relu(fresh - old @ by_old)
+        among_new = by_new * is_later * alive.reshape(0, -1, 1)
+        free = before = alive
         for _ in range(_ROUNDS):  # unrolled, as each turn of a loop makes the host wait
-            before, keep = keep, g.Relu(alive - keep @ among_new)
+            before, free = free, g.HardSigmoid(free @ among_new, alpha=-1.0, beta=1.0)
         # All are settled up to the first that still changed. The others wait for the next turn.
-        changed = g.Abs(keep - before)
-        waits = g.Squeeze(changed @ is_later + changed, [1]) > 0.5
-        left = g.ScatterElements(left, taken, g.Where(waits, new, NONE), axis=1)
-        new = g.Where((g.Squeeze(keep, [1]) > 0.5) & ~waits, new, NONE)
-        kept, order = g.TopK(g.Concat(kept, new, axis=1), [limit], results=2)
-        goes_on = (g.ReduceMax(left, [1]) > NONE) & ~(g.ReduceMin(kept, [1]) > NONE)
-        return [g.any(goes_on), left, kept, g.GatherElements(places, order, axis=1)]
+        waits = g.Abs((free - before) * alive) @ (is_later + np.eye(_AT_A_TIME, dtype=np.float32))
+        left = g.ScatterElements(left, taken, g.Where(waits > 0.5, new, NONE), axis=2)
+        new = g.Where(free * alive - waits > 0.5, new, NONE)
+        kept, order = g.TopK(g.Concat(kept, new, axis=2), [limit], results=2)
+        wanted = g.Where(kept.slice(2, limit - 1, limit) > NONE, NONE, left)
+        goes_on = g.ReduceMax(wanted, keepdims=0) > NONE
+        return [goes_on, left, kept, g.GatherElements(places, order, axis=2)]
 
-    shape = g.vector(scores.size(0), limit)
-    padded = g.Pad(scores, [0, 0, 0, _AT_A_TIME], NONE)
-    _, kept, places = g.repeat(take_more, padded, g.Expand(NONE, shape), g.Expand(0, shape))
-    return kept, places
-
-
-def _newest(x: Expr, axis: int) -> Expr:
-    return x.slice(axis, -_AT_A_TIME, 2**31 - 1)
+    shape = g.vector(scores.size(0), 1, limit)
+    # In the other order, TensorRT-RTX fails on the scatter.
+    left = g.Pad(scores.unsqueeze(1), [0, 0, 0, 0, 0, _AT_A_TIME], NONE)
+    _, kept, places = g.repeat(take_more, left, g.Expand(NONE, shape), g.Expand(0, shape))
+    return g.Squeeze(kept, [1]), g.Min(g.Squeeze(places, [1]), scores.size(1) - 1)
 
 
-def _overlaps(g: Builder, boxes: Expr, iou: float) -> Expr:
-    """Of each box with each of the newest."""
-    left, upper, right, lower = g.Split(boxes, axis=2, num_outputs=4, results=4)
+def _overlaps(g: Builder, table: Expr, iou: float) -> Expr:
+    """1 where a box overlaps one of the newest of its group. Each is a column of the `table`."""
+    columns, rows = table.slice(2, -_AT_A_TIME, 2**31 - 1).unsqueeze(2), table.unsqueeze(3)
+    (corners, area, group), (new_corners, new_area, new_group) = (
+        g.Split(x, [4, 1, 1], axis=1, results=3) for x in (rows, columns)
+    )
+    shared = g.Relu(g.Add(*_halves(g, g.Min(corners, new_corners))))
+    both = g.Mul(*_halves(g, shared))
+    over = (both > (area + new_area - both) * iou) & g.Equal(group, new_group)
+    return g.Squeeze(over.to(FLOAT), [1])
 
-    def across(x: Expr) -> Expr:
-        return _newest(x, 1).permute(0, 2, 1)
 
-    def shared(low: Expr, high: Expr) -> Expr:
-        return g.Relu(g.Min(high, across(high)) - g.Max(low, across(low)))
-
-    area, both = (right - left) * (lower - upper), shared(left, right) * shared(upper, lower)
-    return both > (area + across(area) - both) * iou
+def _halves(g: Builder, x: Expr) -> list[Expr]:
+    return g.Split(x, axis=1, num_outputs=2, results=2)
 
 
 def expand_drafts(model: ir.Model) -> None:

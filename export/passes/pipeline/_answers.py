@@ -1,5 +1,7 @@
 """From a network's outputs to detections or a mask, in the picture's pixels."""
 
+import itertools
+
 import onnx_ir as ir
 
 from ...graph._builder import FLOAT, INT32, Builder, Expr
@@ -10,8 +12,7 @@ from ._pictures import Axis
 
 def detections(g: Builder, raw: list[Expr], axes: list[Axis], nms: Suppression) -> list[Expr]:
     """count, boxes, scores and labels. `raw` has boxes and scores for each level in turn."""
-    levels = [_candidates(g, *pair, nms) for pair in zip(raw[::2], raw[1::2], strict=True)]
-    boxes, scores, labels = (g.Concat(*parts, axis=1) for parts in zip(*levels, strict=True))
+    boxes, scores, labels = _candidates(g, raw[::2], raw[1::2], nms)
 
     def corners(field: str) -> Expr:
         return g.vector(*(getattr(axis, field) for axis in 2 * axes[::-1])).to(FLOAT)
@@ -36,10 +37,10 @@ def detections(g: Builder, raw: list[Expr], axes: list[Axis], nms: Suppression) 
     ]
 
 
-def _candidates(g: Builder, boxes: Expr, scores: Expr, nms: Suppression) -> list[Expr]:
+def _candidates(g: Builder, found: list[Expr], rated: list[Expr], nms: Suppression) -> list[Expr]:
     """(batch, anchors, 4) or a box for each class, and (batch, anchors, classes), as flat lists."""
-    is_for_each_class = len(boxes.value.shape or ()) == 4
-    boxes, scores = (x if x.value.dtype == FLOAT else x.to(FLOAT) for x in (boxes, scores))
+    is_for_each_class = len(found[0].value.shape or ()) == 4
+    boxes, scores = _joined(g, found), _joined(g, rated)
     classes = nms.classes - nms.first_label
     if nms.candidates == "best":
         best = g.ArgMax(scores, axis=2, keepdims=0)
@@ -49,7 +50,7 @@ def _candidates(g: Builder, boxes: Expr, scores: Expr, nms: Suppression) -> list
         places = (anchors * classes + g.range(classes).unsqueeze(1)).reshape(0, -1)
         scores = scores.reshape(0, -1)
     elif nms.candidates == "level":
-        scores, places = _top_of_all(g, scores, classes, nms.top)
+        scores, places = _top_of_levels(g, scores, [x.size(1) for x in rated], classes, nms.top)
     else:
         scores = scores.reshape(0, -1)
         places = g.Expand(g.range(scores.size(1)), g.Shape(scores))
@@ -57,12 +58,29 @@ def _candidates(g: Builder, boxes: Expr, scores: Expr, nms: Suppression) -> list
     return [boxes_at(g, boxes.reshape(0, -1, 4), rows), scores, places % classes]
 
 
-def _top_of_all(g: Builder, scores: Expr, classes: int, count: int) -> tuple[Expr, Expr]:
-    """The best scores lie among the best anchors. On a GPU, one block would search millions."""
-    best, anchors = top(g, g.ReduceMax(scores, [2], keepdims=0), count)
-    rows = g.GatherElements(scores, g.Expand(anchors.unsqueeze(2), [1, 1, classes]), axis=1)
-    found, at = top(g, g.Where((best > NONE).unsqueeze(2), rows, NONE).reshape(0, -1), count)
-    return found, g.GatherElements(anchors, at // classes, axis=1) * classes + at % classes
+def _joined(g: Builder, levels: list[Expr]) -> Expr:
+    parts = [x if x.value.dtype == FLOAT else x.to(FLOAT) for x in levels]
+    return g.Concat(*parts, axis=1) if len(parts) > 1 else parts[0]
+
+
+def _top_of_levels(
+    g: Builder, scores: Expr, lengths: list[Expr], classes: int, count: int
+) -> tuple[Expr, Expr]:
+    """On a GPU, one block searches each row of a TopK. So the levels are rows, side by side.
+
+    And the best scores lie among the best anchors, which leaves thousands to search, not millions.
+    """
+    ends = list(itertools.accumulate(lengths))
+    first, end = (g.vector(*each).unsqueeze(1) for each in ([0, *ends[:-1]], ends))
+    members, last = g.range(g.Max(*lengths)) + first, end - 1
+    best = g.Gather(g.ReduceMax(scores, [2], keepdims=0), g.Min(members, last), axis=1)
+    best, within = top(g, g.Where(members < end, best, NONE), count)
+    anchors = g.Min(within + first, last)
+    rows = g.GatherElements(scores, g.Expand(anchors.reshape(0, -1, 1), [1, 1, classes]), axis=1)
+    rows = g.Where((best > NONE).reshape(0, -1, 1), rows, NONE).reshape(0, len(lengths), -1)
+    found, at = g.TopK(rows, [count], results=2)
+    places = g.GatherElements(anchors, at // classes, axis=2) * classes + at % classes
+    return found.reshape(0, -1), places.reshape(0, -1)
 
 
 def mask(g: Builder, scores: Expr, axes: list[Axis], pipeline: Pipeline) -> Expr:

@@ -1,5 +1,6 @@
 """From uint8 pictures of any size to a network's pixels, in each library's own arithmetic."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,8 @@ def fitted(g: Builder, pictures: Expr, fit: Fit) -> tuple[Expr, list[Axis]]:
         x = blend(g, x, rows, columns).permute(0, 3, 1, 2)
     if fit.mode == "letterbox":
         inside = [(_places(g, axis) >= 0) & (_places(g, axis) < axis.resized) for axis in axes]
-        x = g.Where(inside[0].unsqueeze(1) & inside[1], x, float(GREY))
+        for flags in inside[0].unsqueeze(1), inside[1]:
+            x = g.Where(flags, x, float(GREY))
     return x, axes
 
 
@@ -84,7 +86,13 @@ def _resized(g: Builder, lengths: tuple[Expr, Expr], fit: Fit) -> list[Expr]:
 
 
 def _places(g: Builder, axis: Axis) -> Expr:
-    return g.range(axis.size) + axis.start
+    if not isinstance(axis.size, int):
+        return g.range(axis.size) + axis.start
+    # ONNX Runtime keeps arithmetic on sizes off a GPU, where each step costs a launch, as long as
+    # it meets no constant of over 100 values.
+    side = math.isqrt(axis.size) + 1
+    steps = np.arange(side, dtype=np.int64)
+    return ((axis.start + side * steps[:, None]) + steps).reshape(-1).slice(0, 0, axis.size)
 
 
 def _centres(g: Builder, axis: Axis) -> Expr:
@@ -127,7 +135,7 @@ def _as_opencv_blends(g: Builder, x: Expr, rows: Axis, columns: Axis) -> Expr:
     x = g.Floor(first * 128.0 + (second - first) * (g.Round(share * 2048.0) / 16.0))
     first, second, share = _neighbours(g, x, rows, 1)
     share = g.Round(share * 2048.0) / 65536.0
-    return _bytes(g, (g.Floor(first * (1 / 32 - share)) + g.Floor(second * share)) * 0.25)
+    return g.Floor((g.Floor(first * (1 / 32 - share)) + g.Floor(second * share)) * 0.25 + 0.5)
 
 
 def _bytes(g: Builder, x: Expr) -> Expr:

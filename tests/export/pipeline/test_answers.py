@@ -169,6 +169,14 @@ def test_it_builds_without_a_plugin(request, tmp_path, name):
     assert report.bytes and not report.plugins
 
 
+@builds_engines
+@pytest.mark.slow
+def test_a_detector_with_several_levels_builds(tmp_path):
+    path = tmp_path / "m.onnx"
+    export(of_torchvision("RetinaNet"), None, path, preprocess=True, nms=True, check=False)
+    assert not build_engine(path, tmp_path / "m.engine").plugins
+
+
 @pytest.mark.gpu
 @needs_provider
 def test_on_the_cuda_provider(detector, masker, photos):
