@@ -12,21 +12,21 @@ from typing import Any
 import torch
 
 from .jobs import alone, side_by_side
-from .measure import nccl_group, paced_gpu_time, wall_times
+from .measure import nccl_group, paced_gpu_time, steady_times
 from .networks import with_pixel_loss, workloads
 from .table import Table
 from .workloads import Workload, training
 
 PEERS = {"BatchNorm2d": None, "compiled": "default"}
 _UNCOMPILED = tuple(filter(None, os.environ.get("TRAINOPS_UNCOMPILED", "").split(";")))
-ALSO_IN_NCHW = "DeepLabV3 on ResNet-50", "U-Net", "ResNet-50", "RepVGG-A2", "MobileNetV2"
 
 
 def measure(workload: Workload) -> list[list[dict[str, Any]]]:
     torch.backends.cudnn.benchmark = True
-    rows = {str(workload): workload}
+    title = str(replace(workload, is_last=True))
+    rows = {title: workload}
     if coarse := with_pixel_loss(workload):
-        rows[f"{workload}, pixel loss"] = coarse
+        rows[f"{title}, pixel loss"] = coarse
     ways: Any = {name: (own, "trainops", None) for name, own in rows.items()}
     ways |= {name: (workload, "BatchNorm2d", mode) for name, mode in PEERS.items()}
     if str(workload).startswith(_UNCOMPILED):
@@ -36,7 +36,7 @@ def measure(workload: Workload) -> list[list[dict[str, Any]]]:
         steps[name] = training(work, norm, "step", mode, warm_up=2)
         torch.cuda.empty_cache()
     with alone():
-        times = {name: 1e3 * time for name, time in wall_times(steps, 3, 6).items()}
+        times = {name: 1e3 * time for name, time in steady_times(steps, repeats=8).items()}
         own = {name: 1e3 * paced_gpu_time(step, rounds=3) for name, step in steps.items()}
         steps.clear()
         gc.collect()
@@ -50,12 +50,17 @@ def _row(name: str, times: dict[str, float]) -> dict[str, Any]:
     return {"step": name, "trainops": times[name], **peers, **ratios}
 
 
+def _in_both_layouts(found: list[Any], table: int) -> list[dict[str, Any]]:
+    return [
+        last | {f"{key}, NCHW": value for key, value in first.items() if key != "step"}
+        for one, other in zip(found[::2], found[1::2], strict=True)
+        for last, first in zip(one[table], other[table], strict=True)
+    ]
+
+
 def run() -> list[Table]:
     nccl_group()
-    both = [
-        *workloads(),
-        *(replace(w, is_last=False) for w in workloads() if w.name in ALSO_IN_NCHW),
-    ]
+    both = [replace(w, is_last=is_last) for w in workloads() for is_last in (True, False)]
     found = side_by_side([functools.partial(measure, workload) for workload in both])
     return [
         Table(
@@ -64,12 +69,12 @@ def run() -> list[Table]:
             "BatchNorm2d under torch.compile. Segmenters take pictures of 512 x 512 and torch's "
             'loss, but for trainops in the rows that say "pixel loss". YOLO has Ultralytics\' own '
             "loss, which waits for the GPU.",
-            [row for rows, _ in found for row in rows],
+            _in_both_layouts(found, 0),
         ),
         Table(
             "The same steps when the host is ahead of the GPU: milliseconds",
             "A step that took longer above is bound by the host.",
-            [row for _, rows in found for row in rows],
+            _in_both_layouts(found, 1),
         ),
     ]
 

@@ -50,6 +50,32 @@ def wall_times(steps: Mapping[str, Step], rounds: int = 7, repeats: int = 5) -> 
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def steady_times(steps: Mapping[str, Step], rounds: int = 3, repeats: int = 10) -> dict[str, float]:
+    """Median seconds from the end of one training step on the GPU to that of the next.
+
+    A loop does not wait for the GPU, so each turn begins with a step that fills its queue.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for step in steps.values():
+        for _ in range(3):
+            step()
+    for _ in range(rounds):
+        for name, step in steps.items():
+            samples[name].append(_time_after(step, step, repeats))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _time_after(lead: Step, step: Step, repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in "se")
+    lead()
+    start.record()
+    for _ in range(repeats):
+        step()
+    end.record()
+    end.synchronize()
+    return 1e-3 * start.elapsed_time(end) / repeats
+
+
 def replayed(step: Step, repeats: int = 1) -> Step:
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -87,17 +113,8 @@ def paced_gpu_time(step: Step, rounds: int = 7, repeats: int = 2) -> float:
 
     Kernels of a captured step overlap, so their sum would be too much.
     """
-    samples = []
-    for _ in range(rounds):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in "se")
-        torch.cuda._sleep(10**8)
-        start.record()
-        for _ in range(repeats):
-            step()
-        end.record()
-        end.synchronize()
-        samples.append(1e-3 * start.elapsed_time(end) / repeats)
-    return statistics.median(samples)
+    wait = functools.partial(torch.cuda._sleep, 10**8)
+    return statistics.median(_time_after(wait, step, repeats) for _ in range(rounds))
 
 
 def extra_bytes(step: Step) -> int:

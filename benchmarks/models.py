@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .jobs import alone, side_by_side
-from .measure import nccl_group, paced_gpu_time, wall_times
+from .measure import nccl_group, paced_gpu_time, steady_times
 from .table import Table
 from .workloads import ARCFACE, DEEPLAB, METHOD, RESNETS, Workload, training
 
@@ -27,7 +27,7 @@ def measure(workload: Workload) -> dict[str, Any]:
     steps = {name: training(workload, *options) for name, options in VARIANTS.items()}
     torch.cuda.empty_cache()
     with alone():
-        times = {k: 1e3 * v for k, v in wall_times(steps, rounds=3, repeats=8).items()}
+        times = {k: 1e3 * v for k, v in steady_times(steps, rounds=5).items()}
         own, plain = (1e3 * paced_gpu_time(steps[name], rounds=3) for name in (OURS, PLAIN))
     return {
         "step": str(workload),

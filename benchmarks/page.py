@@ -6,13 +6,14 @@ from .table import Result, Table
 
 _ALL: tuple[str, ...] = ()
 _CAPTURED = "trainops, capture_step", "BatchNorm2d, capture_step"
+_WAYS = "trainops", "BatchNorm2d", "compiled"
 # For each benchmark, its tables on the page by their index, and their columns after the first.
 _SHOWN: dict[str, dict[int, tuple[str, ...]]] = {
     "models": {
         0: (*_CAPTURED, "trainops, eager", "BatchNorm2d, eager", "torch sync, eager", "GPU time")
     },
     "trainers": {0: _ALL},
-    "fused_models": {0: ("trainops", "BatchNorm2d", "compiled")},
+    "fused_models": {0: (*_WAYS, *(f"{way}, NCHW" for way in _WAYS))},
     "scale": {0: ("peer memory", "NCCL over all")},
     "loss": {0: ("Floor", "trainops", "eager", "compiled", "Liger")},
     "pixels": {0: ("trainops", "with counts", "hardest quarter", "eager", "compiled")},

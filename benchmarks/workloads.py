@@ -22,7 +22,8 @@ METHOD = (
     "bf16 autocast, channels-last, SGD with momentum "
     "(fused; SparseSGD with the head), a cosine schedule, and another batch each time, from the "
     'GPU\'s memory. "trainops" is convert_sync_batchnorm(model, group, fuse=True); BatchNorm2d '
-    "does not synchronise. Medians of rounds in which the variants take turns."
+    "does not synchronise. Medians of rounds in which the variants take turns, each after one "
+    "step that fills the GPU's queue."
 )
 CLASSES, _EMBEDDING, _BATCHES = 21, 512, 4
 
