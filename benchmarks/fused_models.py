@@ -6,6 +6,7 @@ Compiling one takes minutes. TRAINOPS_UNCOMPILED="DenseNet;YOLO" leaves that pee
 import functools
 import gc
 import os
+import traceback
 from dataclasses import replace
 from typing import Any
 
@@ -21,12 +22,14 @@ PEERS = {"BatchNorm2d": None, "compiled": "default"}
 _UNCOMPILED = tuple(filter(None, os.environ.get("TRAINOPS_UNCOMPILED", "").split(";")))
 
 
+def _rows_of(workload: Workload) -> dict[str, Workload]:
+    title, coarse = str(replace(workload, is_last=True)), with_pixel_loss(workload)
+    return {title: workload} | ({f"{title}, pixel loss": coarse} if coarse else {})
+
+
 def measure(workload: Workload) -> list[list[dict[str, Any]]]:
     torch.backends.cudnn.benchmark = True
-    title = str(replace(workload, is_last=True))
-    rows = {title: workload}
-    if coarse := with_pixel_loss(workload):
-        rows[f"{title}, pixel loss"] = coarse
+    rows = _rows_of(workload)
     ways: Any = {name: (own, "trainops", None) for name, own in rows.items()}
     ways |= {name: (workload, "BatchNorm2d", mode) for name, mode in PEERS.items()}
     if str(workload).startswith(_UNCOMPILED):
@@ -42,6 +45,15 @@ def measure(workload: Workload) -> list[list[dict[str, Any]]]:
         gc.collect()
         torch.cuda.empty_cache()
     return [[_row(name, each) for name in rows] for each in (times, own)]
+
+
+def _unless_it_fails(workload: Workload) -> list[list[dict[str, Any]]]:
+    """Jobs that share a GPU may run out of its memory. One such row must not cost all others."""
+    try:
+        return measure(workload)
+    except Exception:
+        traceback.print_exc()
+        return [[{"step": name} for name in _rows_of(workload)]] * 2
 
 
 def _row(name: str, times: dict[str, float]) -> dict[str, Any]:
@@ -61,7 +73,7 @@ def _in_both_layouts(found: list[Any], table: int) -> list[dict[str, Any]]:
 def run() -> list[Table]:
     nccl_group()
     both = [replace(w, is_last=is_last) for w in workloads() for is_last in (True, False)]
-    found = side_by_side([functools.partial(measure, workload) for workload in both])
+    found = side_by_side([functools.partial(_unless_it_fails, workload) for workload in both])
     return [
         Table(
             "Captured steps: wall time, milliseconds",

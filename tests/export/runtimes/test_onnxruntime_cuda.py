@@ -12,8 +12,8 @@ from tests.export.engine.support import (
     without_gpu,
     write_graph,
 )
-from tests.export.quantised import patterns, pictures
-from trainops_export import ExportError, export, verify
+from tests.export.quantised import every_layer, patterns, pictures
+from trainops_export import ExportError, export, quantize, verify
 from trainops_export.graph._onnx_file import load_onnx
 from trainops_export.runtimes._onnxruntime_cuda import _data_nodes_on_cpu
 
@@ -59,10 +59,12 @@ class TestOnTheGpu:
         assert ("rounds to TF32, the error is" in str(report)) == (precision == "fp32")
 
     @pytest.mark.parametrize("precision", ["int8", "fp16"])
-    def test_a_default_session_computes_the_model(self, quantised, tmp_path, precision):
-        path, x = quantised()[0], pictures(32, seed=1)
+    def test_a_default_session_computes_the_model(self, float_patterns, tmp_path, precision):
+        path, x = tmp_path / "net.onnx", pictures(32, seed=1)
         if precision == "fp16":
-            export(patterns(), x, path := tmp_path / "half.onnx", precision="fp16", check=False)
+            export(patterns(), x, path, precision="fp16", check=False)
+        else:  # 96 of them calibrate, and the others judge
+            quantize(float_patterns, path, pictures(256), precision="int8", **every_layer())
         onnxruntime.preload_dlls()
         session = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
         assert session.get_providers()[0] == "CUDAExecutionProvider"

@@ -142,7 +142,8 @@ def _costs():
     for inputs in (x,), (x, dy):
         before = torch.cuda.memory_allocated()
         y = layer(*inputs)
-        assert torch.cuda.memory_allocated() - before <= y.nbytes + 2048
+        moments, applied = 1536, 1024  # 129 and 128 doubles, in the allocator's blocks of 512
+        assert torch.cuda.memory_allocated() - before <= y.nbytes + moments + applied
         del y
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
