@@ -23,7 +23,7 @@ _UNCOMPILED = tuple(filter(None, os.environ.get("TRAINOPS_UNCOMPILED", "").split
 
 
 def _rows_of(workload: Workload) -> dict[str, Workload]:
-    title, coarse = str(replace(workload, is_last=True)), with_pixel_loss(workload)
+    title, coarse = str(workload), with_pixel_loss(workload)
     return {title: workload} | ({f"{title}, pixel loss": coarse} if coarse else {})
 
 
@@ -62,17 +62,9 @@ def _row(name: str, times: dict[str, float]) -> dict[str, Any]:
     return {"step": name, "trainops": times[name], **peers, **ratios}
 
 
-def _in_both_layouts(found: list[Any], table: int) -> list[dict[str, Any]]:
-    return [
-        last | {f"{key}, NCHW": value for key, value in first.items() if key != "step"}
-        for one, other in zip(found[::2], found[1::2], strict=True)
-        for last, first in zip(one[table], other[table], strict=True)
-    ]
-
-
 def run() -> list[Table]:
     nccl_group()
-    both = [replace(w, is_last=is_last) for w in workloads() for is_last in (True, False)]
+    both = [replace(w, is_last=is_last) for is_last in (True, False) for w in workloads()]
     found = side_by_side([functools.partial(_unless_it_fails, workload) for workload in both])
     return [
         Table(
@@ -81,12 +73,12 @@ def run() -> list[Table]:
             "BatchNorm2d under torch.compile. Segmenters take pictures of 512 x 512 and torch's "
             'loss, but for trainops in the rows that say "pixel loss". YOLO has Ultralytics\' own '
             "loss, which waits for the GPU.",
-            _in_both_layouts(found, 0),
+            [row for rows, _ in found for row in rows],
         ),
         Table(
             "The same steps when the host is ahead of the GPU: milliseconds",
             "A step that took longer above is bound by the host.",
-            _in_both_layouts(found, 1),
+            [row for _, rows in found for row in rows],
         ),
     ]
 

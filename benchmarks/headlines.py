@@ -19,8 +19,8 @@ _NETWORKS = (
     "MobileNetV2, batch 128",
     "EfficientNet-B0, batch 128",
     "RepVGG-A2, batch 64",
+    "ResNet-50, batch 128, NCHW",
 )
-_LEFT_IN_NCHW = "ResNet-50, batch 128"
 
 
 def _grid(rows: list[dict[str, Any]]) -> str:
@@ -42,11 +42,6 @@ def _networks(results: dict[str, Result]) -> str:
     title, rows = "Captured alike, ms", results["fused_models"].tables[0].rows
     columns = {"trainops": "trainops", "`BatchNorm2d`": "BatchNorm2d", "and compiled": "compiled"}
     shown = [row for row in rows if row["step"] in _NETWORKS]
-    shown += [
-        {"step": f"{row['step']}, NCHW", **{c: row.get(f"{c}, NCHW") for c in columns.values()}}
-        for row in rows
-        if row["step"] == _LEFT_IN_NCHW
-    ]
     return _grid([{title: r["step"], **{n: r.get(c) for n, c in columns.items()}} for r in shown])
 
 

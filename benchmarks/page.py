@@ -1,19 +1,19 @@
 """The page of figures: the tables that a user decides by. The others are for tuning."""
 
 from dataclasses import replace
+from typing import Any
 
 from .table import Result, Table
 
 _ALL: tuple[str, ...] = ()
 _CAPTURED = "trainops, capture_step", "BatchNorm2d, capture_step"
-_WAYS = "trainops", "BatchNorm2d", "compiled"
 # For each benchmark, its tables on the page by their index, and their columns after the first.
 _SHOWN: dict[str, dict[int, tuple[str, ...]]] = {
     "models": {
         0: (*_CAPTURED, "trainops, eager", "BatchNorm2d, eager", "torch sync, eager", "GPU time")
     },
     "trainers": {0: _ALL},
-    "fused_models": {0: (*_WAYS, *(f"{way}, NCHW" for way in _WAYS))},
+    "fused_models": {0: ("trainops", "BatchNorm2d", "compiled")},
     "scale": {0: ("peer memory", "NCCL over all")},
     "loss": {0: ("Floor", "trainops", "eager", "compiled", "Liger")},
     "pixels": {0: ("trainops", "with counts", "hardest quarter", "eager", "compiled")},
@@ -49,6 +49,7 @@ def page(results: dict[str, Result]) -> str:
     for name, (machine, tables) in results.items():
         if name in _SHOWN:
             shown = [_with_columns(tables[index], own) for index, own in _SHOWN[name].items()]
+            shown = list(map(_layouts_side_by_side, shown)) if name == "fused_models" else shown
             brief = {key: machine[key] for key in _MACHINE if key in machine}
             parts.append(section(name, Result(brief, shown)))
         else:
@@ -58,6 +59,15 @@ def page(results: dict[str, Result]) -> str:
     for name in results.keys() - _SHOWN.keys():
         text = text.replace(f"](#{name})", f"](results/{name}.json)")
     return text
+
+
+def _layouts_side_by_side(table: Table) -> Table:
+    rows: dict[str, dict[str, Any]] = {}
+    for row in table.rows:
+        before, layout, after = str(row["step"]).partition(", NCHW")
+        own = rows.setdefault(before + after, {"step": before + after})
+        own |= {key + layout: value for key, value in row.items() if key != "step"}
+    return replace(table, rows=list(rows.values()))
 
 
 def _with_columns(table: Table, columns: tuple[str, ...]) -> Table:
