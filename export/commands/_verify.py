@@ -145,7 +145,7 @@ def _judge_pipeline(
             "steps yourself, export with --input, --fit, --mean and --std."
         )
     report.layers.insert(0, pixels)
-    report.data = f"{samples.description}; the model gets them by {own.description}"
+    report.data = f"{samples.description}; for the model: {own.description}"
     return whole_pipeline(model, pipeline, lambda dtype: by_library(own))
 
 
