@@ -3,7 +3,7 @@
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -70,6 +70,10 @@ class Lane:
         """The same memory, without keeping it from the next recording."""
         raise NotImplementedError
 
+    def digests(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One number for the bytes of each. torch counts no write through `.data`."""
+        raise NotImplementedError
+
 
 def _nobody() -> None:
     return None
@@ -77,6 +81,7 @@ def _nobody() -> None:
 
 @functools.cache
 def _ops() -> Any:
+    _extension.check_architectures({torch.cuda.get_device_capability()})
     _extension.load(_extension.build("replay"))
     return torch.ops._trainops_replay
 
@@ -204,6 +209,9 @@ class CudaLane(Lane):
         storage = private.storage_at(tensor.untyped_storage())
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def digests(self, tensors: Sequence[Tensor]) -> Tensor:
+        return _ops().digests([tensor.detach() for tensor in tensors])
 
 
 def _set_waits(mode: str | int) -> None:

@@ -22,7 +22,6 @@ from ..runtime._groups import has_ranks
 from . import _gradients
 from ._lanes import Lane
 from ._recording import Demand, Recording, copies_of
-from ._weights import norms_of
 
 _AGREEMENT = timedelta(seconds=60)
 _agreements: Counter[str] = Counter()  # by the name of the group
@@ -48,7 +47,7 @@ class Call:
             self.random_state = self.lane.generator.get_state()
             self.autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
             self.before, self.received = recording.before, recording.received
-            self.norms = recording.norms
+            self.digests = recording.digests
             self.buckets = _gradients.buckets_of_running_ddp()
             self.sources = list(map(self.inputs.__getitem__, recording.differentiable))
             self.lane.user = weakref.ref(self)
@@ -60,15 +59,15 @@ class Call:
                     _Visited.apply(y, index, self.visits) if y.requires_grad else y
                     for index, y in enumerate(outputs)
                 ]
-            self.versions, self.addresses = self._versions(recording.watched), self._addresses()
+            self.versions, self.addresses = self._versions(), self._addresses()
         else:
             with torch.no_grad():
                 outputs = self.forward()
         values = [*self.inputs, *outputs, *recording.values]
         return [values[place] for place in recording.results]
 
-    def _versions(self, places: Sequence[int]) -> list[int]:
-        return list(map(private.version, map(self.inputs.__getitem__, places)))
+    def _versions(self) -> list[int]:
+        return list(map(private.version, map(self.inputs.__getitem__, self.recording.saved)))
 
     def _addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, map(self.inputs.__getitem__, self.recording.saved)))
@@ -103,7 +102,7 @@ class Call:
             None if used == recording.has_gradient else used,
             None if needed is None or all(needed) else needed,
         )
-        for place in self._changed(recording.saved):
+        for place in compress(recording.saved, map(ne, self._versions(), self.versions)):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a tensor of shape {list(self.inputs[place].shape)}, which a "
@@ -134,21 +133,19 @@ class Call:
             found[index] = torch.sparse_coo_tensor(*parts, check_invariants=False)
         return found
 
-    def _changed(self, places: Sequence[int]) -> list[int]:
-        """`places` are the first of those that are watched."""
-        return list(compress(places, map(ne, self._versions(places), self.versions)))
-
-    def _has_its_weights(self) -> bool:
-        now = norms_of([self.inputs[place] for place in self.recording.guarded])
-        pairs = zip(now, self.norms, strict=True)
-        return all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in pairs)
+    def _changed(self) -> set[int]:
+        """The inputs that no longer hold what forward read."""
+        if self.digests is None:
+            return set()
+        now = self.lane.digests([self.inputs[place] for place in self.recording.guarded])
+        return set(compress(self.recording.guarded, (now != self.digests).tolist()))
 
     def _leave_lane(self, may_return: bool) -> None:
         if self.lane.user() is not self:
             return
         if may_return:
             copies = copies_of([*self.before.values(), *self.received])
-            self.norms = copies_of(self.norms)
+            self.digests = None if self.digests is None else self.digests.clone()
             self.received = copies[len(self.before) :]
             self.before = dict(zip(self.before, copies, strict=False))
         else:
@@ -161,10 +158,10 @@ class Call:
         recording, lane, create_graph = self.recording, self.lane, torch.is_grad_enabled()
         if create_graph:
             _require_all_ranks(recording.groups)
-        before, changed = dict(self.before), self._changed(recording.watched)
+        before, changed = dict(self.before), self._changed()
         if lane.user() is self and not create_graph:
             before = {p: x for p, x in recording.staged.items() if p in changed} | before
-        if set(changed) - before.keys() or not self._has_its_weights():
+        if changed - before.keys():
             raise RuntimeError(
                 "this backward must compute a captured module again, and a tensor that it read has "
                 "since been changed in place. Change a copy, or leave that module uncaptured."

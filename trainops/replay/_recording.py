@@ -17,8 +17,6 @@ from ._split import Subgraph
 from ._trial import VIEWS, has_views, new_tensors, storage
 from ._weights import Weights
 
-_MOST_GUARDED_BYTES = 1 << 30  # of a table, a step reads a few rows, and its norm would read all
-
 
 class Layout(NamedTuple):
     """Of an input that is copied in."""
@@ -103,13 +101,10 @@ class Recording:
         overwritten = {storage(tensors[place]) for place in written}
         weights = [inputs[place] for place in sorted(self._weights)]
         weights = [x for x in weights if x.is_leaf and storage(x) not in overwritten]
-        self.guarded = [
-            place
-            for place, x in tensors.items()
-            if self.differentiable and _is_guarded(x) and storage(x) not in overwritten
-        ]
+        # All else is read anew by a call that is computed again, so it must not have changed.
+        self.guarded = sorted(tensors.keys() - state) if self.differentiable else []
         convolve = Weights(lane, weights, [tensors[place] for place in self.guarded])
-        self.norms = list(map(lane.borrowed, convolve.norms))
+        self.digests = None if convolve.digests is None else lane.borrowed(convolve.digests)
         kept: list[Tensor] = []
         saved: set[int] = set()
 
@@ -126,8 +121,6 @@ class Recording:
             results = self.function(*inputs)
         self.forward += filter(None, [lane.cut()])
         self.saved = sorted(saved)  # the inputs that backward reads
-        # Those and then all else whose change would matter to a call that is computed again.
-        self.watched = [*self.saved, *(tensors.keys() - saved - before.keys())]
         self.made = new_tensors(inputs, results)
         outputs = [results[index] for index in self.made]
         if has_views(inputs, outputs):
@@ -195,10 +188,6 @@ class Recording:
             kept.extend(tensors if keeps else [])
 
         return handing_over(between, inside)
-
-
-def _is_guarded(x: Tensor) -> bool:
-    return isinstance(x, nn.Parameter) and x.is_floating_point() and x.nbytes <= _MOST_GUARDED_BYTES
 
 
 def _like(leaf: Tensor, gradient: Tensor) -> Tensor:

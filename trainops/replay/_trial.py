@@ -10,6 +10,7 @@ from ..runtime import _torch_private as private
 
 VIEWS = "it gives a view of an input or of another output"
 _PLAIN = (int, float, bool, type(None), torch.Size, torch.dtype, torch.device)
+_MOST_GUARDED_BYTES = 4 << 30  # of a table, a step reads a few rows, and its digest would read all
 
 
 def is_plain(value: Any) -> bool:
@@ -34,7 +35,9 @@ def try_out(
         return outputs, written, "it gives a value that is no tensor or number"
     made = [outputs[index] for index in new_tensors(inputs, outputs)]
     takes_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
+    largest = max((x.nbytes for x in tensors.values()), default=0) if takes_gradients else 0
     causes = {
+        "it reads a tensor that is too large to check in each step": largest > _MOST_GUARDED_BYTES,
         "it leaves a mode switched": modes() != before,
         "it changes an input that has a gradient": any(not tensors[p].is_leaf for p in written),
         "it gives an input other memory": places != [_place(x) for x in tensors.values()],

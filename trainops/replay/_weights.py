@@ -14,7 +14,6 @@ from torch import Tensor, fx
 from ..batchnorm.stages._fold import Convolution
 from ..runtime import _torch_private as private
 from ..runtime._convolutions import CONVOLUTIONS
-from ..runtime._dtypes import wide
 from ._lanes import Lane
 
 _MOST_BYTES_ASIDE = 32 << 20  # larger ones fill the GPU, and would only be kept longer
@@ -32,7 +31,7 @@ def weights_among(inputs: Sequence[fx.Node]) -> frozenset[int]:
 
 
 class Weights:
-    """Runs the convolutions of one recording. It also takes the `norms` of `guarded`."""
+    """Runs the convolutions of one recording. It also takes the `digests` of `guarded`."""
 
     def __init__(self, lane: Lane, weights: Sequence[Tensor], guarded: Sequence[Tensor]) -> None:
         self._lane, self._known = lane, {id(weight): weight.detach() for weight in weights}
@@ -43,11 +42,11 @@ class Weights:
         self._known |= zip(map(id, floats), casts, strict=False)
         self._first = id(floats[0]) if casts else None
         private.foreach_copy_(casts[:1], values[:1])
-        self.norms: list[Tensor] = []
+        self.digests: Tensor | None = None
         if guarded or values[1:]:
             with lane.aside(*guarded, *casts):
                 private.foreach_copy_(casts[1:], values[1:])
-                self.norms = norms_of(guarded)
+                self.digests = lane.digests(guarded) if guarded else None
 
     def __call__(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         defaults: tuple[Any, ...] = None, 1, 0, 1, 1
@@ -65,14 +64,6 @@ class Weights:
         options = *sizes, False, [0] * sides, groups
         bias = None if bias is None else bias.to(dtype)
         return _Convolve.apply(x.to(dtype), weight, bias, values, options, self._lane)
-
-
-@torch.no_grad()
-def norms_of(weights: Sequence[Tensor]) -> list[Tensor]:
-    """For each dtype. They show a write through `.data`, which torch does not count."""
-    dtypes = dict.fromkeys(weight.dtype for weight in weights)
-    groups = [[weight.detach() for weight in weights if weight.dtype == each] for each in dtypes]
-    return [torch.stack([*private.foreach_norm(own, wide(own[0].dtype))]) for own in groups]
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

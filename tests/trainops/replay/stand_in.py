@@ -4,6 +4,7 @@ All that a recording makes holds NaN until it is replayed, and again once anothe
 """
 
 import contextlib
+import zlib
 from unittest import mock
 
 import torch
@@ -74,6 +75,12 @@ def pinned(tensor):
         return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), *layout)
 
 
+@torch.library.custom_op("stand_in::checksums", mutates_args=())
+def checksums(tensors: list[torch.Tensor]) -> torch.Tensor:
+    flat = (tensor.clone(memory_format=torch.contiguous_format).view(-1) for tensor in tensors)
+    return torch.tensor([zlib.crc32(each.view(torch.uint8).numpy()) for each in flat])
+
+
 class StandIn(_lanes.Lane):
     generator = torch.default_generator
 
@@ -119,6 +126,9 @@ class StandIn(_lanes.Lane):
 
     def borrowed(self, tensor):
         return pinned(tensor)
+
+    def digests(self, tensors):
+        return checksums([tensor.detach() for tensor in tensors])
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 import trainops
 from tests.trainops.batchnorm.reference import assert_same_step, with_reference
+from trainops.replay import _trial
 
 from .rig import STEPS, compare, small_resnet
 from .stand_in import replaying_on_the_cpu
@@ -139,6 +140,46 @@ def test_a_write_through_data_between_two_backwards(device):
         torch.testing.assert_close(*(two_backwards_around_a_write(m, x) for m in (model, plain)))
     with pytest.raises(RuntimeError, match="has since been changed in place"):
         two_backwards_around_a_write(warmed(mlp(), x), x)
+
+
+WRITES = {
+    "signs": lambda model, _: model[0].weight.data.neg_(),
+    "order": lambda model, _: model[0].weight.data.copy_(model[0].weight.flip(0)),
+    "one bit": lambda model, _: model[0].weight.data.view(torch.int32)[0, :1].bitwise_xor_(1),
+    "input": lambda _, x: x.data.neg_(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_no_call_is_computed_again_from_other_values(device, write):
+    model = warmed(mlp(), x := torch.randn(4, 3, device=device, requires_grad=True))
+    (loss := model(x).sum()).backward(retain_graph=True)
+    WRITES[write](model, x)
+    with pytest.raises(RuntimeError, match="has since been changed in place"):
+        loss.backward()
+
+
+def test_a_call_is_computed_again_from_its_own_copy_of_an_input(device):
+    model, plain = with_reference(nn.Sequential(nn.Tanh(), mlp()), device)
+    trainops.capture_module(model)
+    for x in torch.randn(3, 4, 3, dtype=torch.float64, device=device):
+        model(x.clone().requires_grad_()).sum().backward()
+    results = []
+    for module in model, plain:
+        loss = module(leaf := x.clone().requires_grad_()).sum()
+        leaf.data.add_(1)
+        results.append(torch.autograd.grad(loss, leaf))
+    assert model.forward.stats.replays == 2
+    torch.testing.assert_close(*results)
+
+
+def test_a_table_that_is_too_large_to_check_stays_eager(device, monkeypatch):
+    monkeypatch.setattr(_trial, "_MOST_GUARDED_BYTES", 1 << 10)
+    model = trainops.capture_module(nn.Sequential(nn.Embedding(100, 3), mlp()).to(device))
+    for _ in range(5):
+        model(torch.arange(4, device=device)).sum().backward()
+    assert model.forward.stats.replays == 0
+    assert "too large to check in each step" in str(trainops.fusion_report(model))
 
 
 def test_a_container_that_is_never_called(device):
