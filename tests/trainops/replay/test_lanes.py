@@ -7,9 +7,14 @@ from trainops.replay._lanes import CudaLane
 pytestmark = pytest.mark.gpu
 
 
-def test_no_replay_can_overtake_the_recording_stream():
+@pytest.fixture
+def lane():
+    torch.cuda.init()  # as a model's tensors have done
+    return CudaLane(torch.device("cuda", 0))
+
+
+def test_no_replay_can_overtake_the_recording_stream(lane):
     """torch resets the generator's offset there, which would repeat the first step's dropout."""
-    lane = CudaLane(torch.device("cuda", 0))
     with torch.cuda.stream(lane._stream):
         torch.cuda._sleep(1 << 29)  # as on a busy GPU
     with lane.capturing():
@@ -18,8 +23,7 @@ def test_no_replay_can_overtake_the_recording_stream():
     assert lane._stream.query()
 
 
-def test_the_gpu_works_after_a_capture_that_cuda_ends():
-    lane = CudaLane(torch.device("cuda", 0))
+def test_the_gpu_works_after_a_capture_that_cuda_ends(lane):
     with pytest.raises(RuntimeError), lane.capturing():
         torch.cuda.current_stream().query()
     assert torch.rand(2, device="cuda").isfinite().all()
@@ -53,14 +57,14 @@ def tensors_of_every_kind(device):
 
 
 @pytest.mark.sanitize
-def test_digests():
+def test_digests(lane):
     tensors = tensors_of_every_kind("cuda")
-    found = CudaLane(torch.device("cuda", 0)).digests(tensors)
+    found = lane.digests(tensors)
     assert found.tolist() == [digest_in_numpy(tensor) for tensor in tensors]
 
 
-def test_a_recorded_digest_follows_its_tensor():
-    lane, x = CudaLane(torch.device("cuda", 0)), torch.randn(100_000, device="cuda")
+def test_a_recorded_digest_follows_its_tensor(lane):
+    x = torch.randn(100_000, device="cuda")
     with lane.capturing():
         with lane.aside(x):
             found = lane.digests([x])

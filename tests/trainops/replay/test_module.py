@@ -100,6 +100,28 @@ def test_unused_outputs_and_autocast(device):
     assert (model.forward.stats.replays, model.forward.stats.captures) == (8, 2)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_weights_gradients_under_autocast(device, layout):
+    """All values are small integers, which bf16 holds exactly."""
+    layers = [nn.Conv2d(8, 8, size, padding=size // 2, bias=False) for size in (1, 3, 1, 3, 1)]
+    model = nn.Sequential(*layers).to(device, memory_format=layout)
+    for layer in layers:
+        nn.init.dirac_(layer.weight)
+    plain = copy.deepcopy(model).double()
+    trainops.capture_module(model, strict=True)
+    for _ in range(5):
+        x, upstream = torch.randint(-1, 2, (2, 2, 4, 4, 8), device=device).movedim(-1, 2)
+        model.zero_grad(), plain.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            y = model(x.float())
+        y.backward(upstream.bfloat16())
+        plain(x.double()).backward(upstream.double())
+        for ours, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, wanted.grad.float())
+            assert ours.grad.is_contiguous(memory_format=layout)
+    assert model.forward.stats.replays == 3
+
+
 def warmed(module, x, **options):
     """Its next call is replayed."""
     trainops.capture_module(module.to(x), **options)
