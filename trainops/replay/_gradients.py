@@ -19,7 +19,7 @@ class Buckets:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.averaged = {id(parameter): parameter for parameter in private.parameters_of_ddp(ddp)}
         self.views: dict[int, Tensor] = {}
-        self.has_hook = private.divides_by_all_ranks(ddp) and private.divide_whole_buckets(ddp)
+        self.has_hook: bool | None = None  # settled by the first replay
 
     def learn(self, leaves: Sequence[Tensor], placed: Sequence[Tensor | None]) -> None:
         if all(map(is_, map(_grad, leaves), placed)):
@@ -27,6 +27,11 @@ class Buckets:
         for leaf in leaves:
             if id(leaf) in self.averaged and leaf.grad is not None:
                 self.views[id(leaf)] = leaf.grad
+
+    def learn_after_eager_backward(self) -> None:
+        """Or the first replay would need memory for a copy of all gradients."""
+        leaves = [leaf for leaf in self.averaged.values() if leaf.grad is None]
+        private.after_backward(lambda: self.learn(leaves, [None] * len(leaves)))
 
 
 _grad, _is_leaf, _requires_grad = map(attrgetter, ("grad", "is_leaf", "requires_grad"))
@@ -41,12 +46,22 @@ def buckets_of_running_ddp() -> Buckets | None:
         return None
     if ddp not in _buckets:
         _buckets[ddp] = Buckets(ddp)
-    if _buckets[ddp].has_hook and not private.divides_by_all_ranks(ddp):
+    return _buckets[ddp]
+
+
+def buckets_for_a_replay() -> Buckets | None:
+    """The same, after making DDP divide each as a whole."""
+    ddp, buckets = private.running_ddp(), buckets_of_running_ddp()
+    if ddp is None or buckets is None:
+        return None
+    if buckets.has_hook is None:
+        buckets.has_hook = private.divides_by_all_ranks(ddp) and private.divide_whole_buckets(ddp)
+    if buckets.has_hook and not private.divides_by_all_ranks(ddp):
         raise RuntimeError(
             "a captured model's DDP divides by all ranks. Call join with "
             "divide_by_initial_world_size=False from the first step, or leave that option out."
         )
-    return _buckets[ddp]
+    return buckets
 
 
 def copied(length: int, gradients: Mapping[int, Tensor]) -> list[Tensor | None]:

@@ -48,7 +48,7 @@ class Call:
             self.autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
             self.before, self.received = recording.before, recording.received
             self.digests = recording.digests
-            self.buckets = _gradients.buckets_of_running_ddp()
+            self.buckets = _gradients.buckets_for_a_replay()
             self.sources = list(map(self.inputs.__getitem__, recording.differentiable))
             self.lane.user = weakref.ref(self)
             outputs = private.bare_apply(_Replayed)(self, *self.sources)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..batchnorm.paths import _debug
 from ..runtime import _torch_private as private
 from ..runtime._extension import ExtensionError
+from ._gradients import Buckets, buckets_of_running_ddp
 from ._lanes import LANES, Lane
 from ._node import Call
 from ._recording import Demand, Layout, Recording
@@ -112,10 +113,11 @@ class Piece:
         unused = {index for index, y in enumerate(made) if y.requires_grad}
         has_gradient = tuple(y.requires_grad for y in made)
         self._is_warm |= not unused or self._calls == _MOST_TRIALS
-        passes: set[int] = set()
+        # DDP makes its buckets anew after the first step.
+        buckets = buckets_of_running_ddp() if self._calls > 1 else None
+        see = functools.partial(self._see_backward, has_gradient, unused, set(), buckets)
         for index in () if self.obstacle else sorted(unused):
-            see = functools.partial(self._see_backward, has_gradient, unused, passes, index)
-            made[index].register_hook(see)
+            made[index].register_hook(functools.partial(see, index))
         self.last = self.obstacle or WARM_UP
         self._owner.note(self.last)
         return outputs
@@ -125,6 +127,7 @@ class Piece:
         has_gradient: tuple[bool, ...],
         unused: set[int],
         passes: set[int],
+        buckets: Buckets | None,
         index: int,
         gradient: Any,
     ) -> None:
@@ -138,6 +141,8 @@ class Piece:
             self._miss(None)
         elif len(passes) > 1 and not self.obstacle:
             self._give_up(_REPEATED)
+        elif buckets is not None:
+            buckets.learn_after_eager_backward()
 
     def _miss(self, demand: Demand | None) -> None:
         self._misses += 1

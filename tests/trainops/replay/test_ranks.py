@@ -17,6 +17,7 @@ import trainops
 from tests.ranks import RankError, Ranks
 from tests.trainops.batchnorm.reference import with_reference
 from trainops.replay import _node
+from trainops.runtime import _torch_private as private
 
 from .rig import STEPS, Rig, compare
 from .stand_in import replaying_on_the_cpu
@@ -148,7 +149,10 @@ def _buckets(device, own_hook):
     for index in range(7):
         x = torch.randn(4, 3, dtype=torch.float64).to(device)
         model.zero_grad(index != 5), plain.zero_grad(), sent.clear()
-        ddp(x.chunk(2)[dist.get_rank()]).mean().backward(), plain(x).mean().backward()
+        with mock.patch.object(private, "foreach_clone", wraps=private.foreach_clone) as clone:
+            ddp(x.chunk(2)[dist.get_rank()]).mean().backward(), plain(x).mean().backward()
+        # Not even the first replay takes memory for a weight's gradient.
+        assert all(g.shape != (2048, 2048) for call in clone.call_args_list for g in call.args[0])
         torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
     assert bool(sent) == own_hook
     # DDP starts on the later piece's gradients before the earlier piece's backward.
