@@ -35,7 +35,8 @@ part that names no version of trainops is from 0.1.0.
 cost. To measure it, run `torchrun --nproc-per-node 8 -m benchmarks --output my-results`.
 
 **Steps that the CPU bounds depend on the host**, and hosts differ by a factor of two or more. That
-holds for eager steps, and for captured ones that take longer than their GPU time.
+holds for eager steps, and for captured ones that take longer than their GPU time. On a slow host,
+those can lose to compiled `BatchNorm2d`.
 """
 
 
